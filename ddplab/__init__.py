@@ -1,0 +1,16 @@
+"""Run real torch.distributed ranks from a notebook cell, and see why they hang."""
+
+from typing import Any
+
+from ddplab._api.launching import launch
+from ddplab._api.run import Run, RunError, load
+from ddplab._trace.findings import Finding
+
+__all__ = ["Finding", "Run", "RunError", "launch", "load"]
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """What `%load_ext ddplab` calls. It adds the cell magic `%%ranks`."""
+    from ddplab import _magic
+
+    _magic.register(shell)

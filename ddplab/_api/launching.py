@@ -1,0 +1,90 @@
+"""Running a function or a script on real ranks."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from ddplab._api.run import Run, RunError
+from ddplab._diagnose import diagnose
+from ddplab._launcher import pickling, prepare, server, system
+from ddplab._launcher.job import Job, Options
+from ddplab._launcher.supervisor import supervise
+from ddplab.show import live
+from ddplab.show.report import Report
+
+
+def launch(
+    fn: Callable[..., Any],
+    world_size: int = 2,
+    *,
+    args: Sequence[Any] = (),
+    timeout: float = 30,
+    deadline: float | None = None,
+    check: bool = True,
+    let_hang: bool = False,
+    fresh: bool | None = None,
+    ignore: Iterable[str] = (),
+    backend: str = "gloo",
+    device: str = "cpu",
+) -> Run:
+    """Run `fn(rank, *args)` in `world_size` processes, with the default process group ready.
+
+    Args:
+        fn: Ordinary torch.distributed code. It may be defined in a notebook cell.
+        world_size: The number of ranks, from 1 to 64.
+        args: Further arguments for `fn`, the same for every rank.
+        timeout: Seconds that one rank may wait in one call.
+        deadline: Seconds for the whole run, from when the ranks have started.
+        check: Raise RunError unless every rank returned.
+        let_hang: Do not end a certain hang; wait for the backend's own timeout and error.
+        fresh: Start new interpreters, which takes seconds, instead of forking warm ones.
+            By default, only on CUDA and off Linux.
+        ignore: Kinds of finding to leave out.
+        backend: "gloo", or "nccl", which takes one GPU a rank.
+        device: "cpu", or "cuda" to give each rank a current GPU. On gloo, ranks may share one.
+    """
+    __tracebackhide__ = True
+    kinds = (ignore,) if isinstance(ignore, str) else tuple(ignore)
+    options = Options(world_size, timeout, deadline, let_hang, fresh, kinds, backend, device)
+    run = run_function(fn, args, options)
+    if run.status == "ok" and run.findings:
+        run._announce()
+    if check and run.status != "ok":
+        raise RunError(run)
+    return run
+
+
+def run_function(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    options: Options,
+    labels: dict[str, object] | None = None,
+) -> Run:
+    job, shipped = prepare.function_job(fn, args, options, labels)
+    return _run(job, live.for_this_process(), lambda path: pickling.load_result(path, shipped))
+
+
+def run_script(argv: Sequence[str], is_module: bool, options: Options) -> Run:
+    """Unlike a function's, an interrupted script's run is returned, for its report files."""
+    job = prepare.script_job(argv, is_module, options)
+    return _run(job, live.InTerminal(is_script=True), lambda _: None)
+
+
+def warm_up() -> None:
+    """Get ready for a first launch, while the user is still reading."""
+    if system.CAN_FORK:
+        server.warm_up()
+
+
+def _run(
+    job: Job, progress: live.InNotebook | live.InTerminal, load_result: Callable[[Path], object]
+) -> Run:
+    with contextlib.closing(progress):
+        outcome = supervise(job, progress, load_result)
+    status, findings = diagnose(outcome.trace, job.options.ignore)
+    run = Run(Report(status, findings, outcome.outputs, outcome.trace), outcome.results)
+    if outcome.trace.cutoff == "interrupt" and job.function:
+        run._announce()
+        raise KeyboardInterrupt
+    return run

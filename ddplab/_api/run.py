@@ -1,0 +1,111 @@
+"""What a launch gives back."""
+
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ddplab._trace import files
+from ddplab._trace.findings import Finding, Status
+from ddplab.show import notebook, text
+from ddplab.show.report import Report
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Run:
+    """A run that is over. Print it, or leave it last in a cell, to see its report."""
+
+    def __init__(self, report: Report, results: list[Any] | None = None) -> None:
+        self._report = report
+        self._results = results
+        self._shown_in: int | None = None  # the cell in which launch has already shown it
+
+    @property
+    def status(self) -> Status:
+        """One of "ok", "failed", "hung", "timeout" and "unknown"."""
+        return self._report.status
+
+    @property
+    def world_size(self) -> int:
+        return len(self._report.outputs)
+
+    @property
+    def results(self) -> list[Any]:
+        """What each rank returned. Raises RunError unless the status is "ok"."""
+        if self.status != "ok":
+            raise RunError(self)
+        if self._results is None:
+            raise RunError(self, "A saved run holds the trace and the outputs, but no results.")
+        return self._results
+
+    @property
+    def outputs(self) -> list[str]:
+        """What each rank printed, from Python or from C++."""
+        return self._report.outputs
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What is wrong, root cause first."""
+        return self._report.findings
+
+    def assert_clean(self) -> None:
+        """Raise RunError unless the status is "ok" and there is no finding."""
+        __tracebackhide__ = True
+        if not self._report.is_clean:
+            raise RunError(self)
+
+    def timeline(self) -> "Figure":
+        """A matplotlib figure with a lane for each rank."""
+        from ddplab.show import timeline
+
+        return timeline.draw(self._report)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the trace, findings and outputs, but not the results, for `ddplab.load`."""
+        files.save(Path(path), self.status, self.findings, self.outputs, self._report.trace)
+
+    def __str__(self) -> str:
+        return text.everything(self._report, with_timeline=notebook.shell() is None)
+
+    def __repr__(self) -> str:
+        kinds = [finding.kind for finding in self.findings]
+        return f"<Run of {self.world_size} ranks: {self.status}, findings {kinds}>"
+
+    def _ipython_display_(self) -> None:
+        shell = notebook.shell()
+        if shell is None or self._shown_in != shell.execution_count:
+            notebook.show(self._report)
+        self._shown_in = None
+
+    def _announce(self) -> None:
+        """Show the run although nobody asked, because it has something to say."""
+        if shell := notebook.shell():
+            notebook.show(self._report)
+            self._shown_in = shell.execution_count
+        else:
+            print(text.report(self._report), file=sys.stderr)
+
+
+class RunError(RuntimeError):
+    """A run did not end well. The message is its report, and `run` is the run."""
+
+    def __init__(self, run: Run, message: str | None = None) -> None:
+        self._is_report = message is None
+        super().__init__(message or text.everything(run._report, with_timeline=False))
+        self.run = run
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.run, None if self._is_report else str(self))
+
+    def _render_traceback_(self) -> list[str]:
+        """In IPython, the run itself in place of a traceback through ddplab."""
+        if self._is_report:
+            notebook.show(self.run._report)
+        return [f"RunError: {str(self).splitlines()[0]}"]
+
+
+def load(path: str | os.PathLike[str]) -> Run:
+    """Open what `Run.save` wrote. The file is data: opening it runs no code."""
+    return Run(Report(*files.load(Path(path))))

@@ -1,0 +1,11 @@
+"""The command line. Exit status: 0 clean, 1 a finding or a failed run, 2 bad usage or input."""
+
+import click
+
+from ddplab._cli.run import run
+
+
+@click.group(commands=[run], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="ddplab")
+def main() -> None:
+    """Run real torch.distributed ranks on this machine, and see why they hang."""

@@ -1,0 +1,108 @@
+"""Control flow: how two calls lie to each other in the source, and how often each was made."""
+
+from collections import Counter
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from ddplab._diagnose.agreement import family
+from ddplab._diagnose.splits import unlike_meetings
+from ddplab._trace.events import Block, Call
+from ddplab._trace.trace import Stream, Trace
+
+Step = Hashable
+
+
+def line_of(call: Call) -> Step:
+    """Calls are "the same line" if all of the user's frames agree, whatever the shapes."""
+    return call.stack, call.op, call.name, "" if call.creates_group else call.group
+
+
+class Fork(NamedTuple):
+    """The blocks around two calls, from the point at which their paths part."""
+
+    mine: list[Block]
+    theirs: list[Block]
+    is_in_shared_loop: bool
+    is_in_one_function: bool  # if not, a library chose between them, by code that we do not see
+
+    @classmethod
+    def between(cls, a: Call, b: Call) -> "Fork":
+        paths = [list(zip(c.stack, c.blocks, strict=True))[::-1] for c in (a, b)]
+        shared: list[Block] = []
+        while all(paths) and paths[0][0] == paths[1][0]:
+            shared += paths[0].pop(0)[1]
+            paths[1].pop(0)
+        functions = {(path[0][0].file, path[0][0].function) if path else None for path in paths}
+        is_in_one_function = len(functions) == 1 and None not in functions
+        mine, theirs = ([block for _, blocks in path for block in blocks] for path in paths)
+        while is_in_one_function and mine and theirs and mine[0] == theirs[0]:
+            shared.append(mine.pop(0))
+            theirs.pop(0)
+        return cls(mine, theirs, has("loop", shared), is_in_one_function)
+
+    @property
+    def are_arms_of_one_branch(self) -> bool:
+        if not (self.is_in_one_function and self.mine and self.theirs):
+            return False
+        a, b = self.mine[0], self.theirs[0]
+        return a.kind == b.kind == "branch" and a.line == b.line
+
+
+def has(kind: str, blocks: list[Block] | tuple[Block, ...]) -> bool:
+    return any(block.kind == kind for block in blocks)
+
+
+def is_under(kind: str, call: Call) -> bool:
+    """Whether the call's own function has it in a "loop" or a "branch"."""
+    return bool(call.blocks) and has(kind, call.blocks[0])
+
+
+class Steps:
+    """Counts passes through lines. Lines that stand in for each other count as one step.
+
+    A rank that adds zeros from another branch, or receives a broadcast on another line than
+    the root's, does take part. Counted by line, it would seem to be behind for ever after.
+    """
+
+    def __init__(self, trace: Trace, stream: Stream | None = None) -> None:
+        self._trace = trace
+        self._lines: dict[int, set[Step]] = {}
+        self._merged: dict[Step, Step] = {}
+        for _, met in unlike_meetings(trace, stream) if stream else ():
+            first, *others = (trace.calls[call_id] for call_id in set(met.values()))
+            for other in others:
+                if self.of(first) != self.of(other) and self.stand_in(first, other):
+                    self._merged[self.of(other)] = self.of(first)
+
+    def of(self, call: Call) -> Step:
+        step = line_of(call)
+        while step in self._merged:
+            step = self._merged[step]
+        return step
+
+    def stand_in(self, a: Call, b: Call) -> bool:
+        """Whether the two are one call, written once for some ranks and again for others."""
+        return family(a) == family(b) and not a.creates_group and self.are_alternatives(a, b)
+
+    def are_alternatives(self, a: Call, b: Call) -> bool:
+        fork = Fork.between(a, b)
+        if fork.are_arms_of_one_branch:
+            return True
+        guarded = has("branch", fork.mine), has("branch", fork.theirs)
+        if guarded[0] != guarded[1] or (fork.is_in_one_function and not all(guarded)):
+            return False
+        both = {line_of(a), line_of(b)}
+        return not any(both <= self._lines_of(rank) for rank in range(len(self._trace.ranks)))
+
+    def count(self, rank: int, step: Step, upto: int | None = None, *, passes: bool = False) -> int:
+        """The rank's calls at a step, up to and with call number `upto`; or only its passes."""
+        ids = self._trace.ranks[rank].ids
+        counts = Counter(ids if upto is None else ids[: upto + 1])
+        calls = ((self._trace.calls[call_id], count) for call_id, count in counts.items())
+        return sum(n for c, n in calls if self.of(c) == step and not (passes and c.continues))
+
+    def _lines_of(self, rank: int) -> set[Step]:
+        if rank not in self._lines:
+            ids = set(self._trace.ranks[rank].ids)
+            self._lines[rank] = {line_of(self._trace.calls[call_id]) for call_id in ids}
+        return self._lines[rank]

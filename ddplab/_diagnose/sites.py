@@ -1,0 +1,74 @@
+"""The table under a finding: which ranks are where."""
+
+from collections.abc import Iterable
+
+from ddplab._diagnose.waits import is_fallout, open_waits
+from ddplab._trace import words
+from ddplab._trace.events import Stack
+from ddplab._trace.findings import Site
+from ddplab._trace.trace import Trace, Waiting
+
+
+class Sites:
+    """Collects rows, and merges the ranks whose rows read the same."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._rows: dict[tuple[str | None, Stack, str, str], list[int]] = {}
+        self._shown: set[tuple[int, int]] = set()
+        self._placed: set[int] = set()
+
+    def calls(self, calls: dict[int, int]) -> "Sites":
+        for rank, index in sorted(calls.items()):
+            if (rank, index) not in self._shown:
+                self._shown.add((rank, index))
+                call = self._trace.call(rank, index)
+                what = f"{self._state(rank, index)} {call.name}"
+                self._add(rank, call.op, call.stack, what, words.arguments(self._trace, call))
+        return self
+
+    def place(self, ranks: Iterable[int], stack: Stack, what: str) -> "Sites":
+        for rank in ranks:
+            self._placed.add(rank)
+            self._add(rank, None, stack, what, "")
+        return self
+
+    def with_endings(self) -> "Sites":
+        """Add every rank's last call, and where it stood if that was elsewhere."""
+        for rank, state in enumerate(self._trace.ranks):
+            waits = open_waits(state, final=True)
+            if not waits and not state.is_over and rank not in self._placed:
+                what = "still starting" if state.started is None else "still running"
+                self.place([rank], state.stood, what)
+            for waiting in waits:
+                if not any((rank, index) in self._shown for index in waiting.calls):
+                    self.calls({rank: waiting.calls[0]})
+            if state.ids and not waits:
+                self.calls({rank: len(state.ids) - 1})
+            elif not state.ids and state.succeeded:
+                self.place([rank], (), "finished without a call")
+        return self
+
+    def rows(self) -> list[Site]:
+        return [
+            Site(sorted(set(ranks)), op, list(stack), what, detail)
+            for (op, stack, what, detail), ranks in self._rows.items()
+        ]
+
+    def _add(self, rank: int, op: str | None, stack: Stack, what: str, detail: str) -> None:
+        self._rows.setdefault((op, stack, what, detail), []).append(rank)
+
+    def _state(self, rank: int, index: int) -> str:
+        state = self._trace.ranks[rank]
+        if index in _awaited(open_waits(state, final=True)):
+            return "gave up in" if is_fallout(state) else "waiting in"
+        died_in = [*state.waits.values(), *filter(None, [state.broken])]
+        if state.failed_at is not None and index in _awaited(died_in):
+            return "failed in"
+        if index < len(state.ids) - 1 or state.waits:
+            return "called"
+        return "finished after" if state.succeeded else "last called"
+
+
+def _awaited(waits: Iterable[Waiting]) -> set[int]:
+    return {index for waiting in waits for index in waiting.calls}

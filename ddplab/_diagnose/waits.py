@@ -1,0 +1,106 @@
+"""The proof of a hang: which ranks wait for something that can never happen."""
+
+import re
+from typing import NamedTuple
+
+from ddplab._diagnose.agreement import can_meet
+from ddplab._trace.events import MAIN_THREAD
+from ddplab._trace.trace import Rank, Stream, Trace, Waiting
+
+_TIMEOUT = re.compile(r"timed out|wait timeout|failed to pass monitoredBarrier", re.IGNORECASE)
+_PEER_GONE = re.compile(r"connection (was |likely )*(closed|reset)|broken pipe|pair closure", re.I)
+
+
+class Need(NamedTuple):
+    """What one call waits for."""
+
+    call: int
+    missing: tuple[int, ...]  # ranks that have yet to make their call
+    any_will_do: bool = False
+    is_doomed: bool = False  # a peer has made another call in its place
+
+    def can_be_met_by(self, ranks: set[int]) -> bool:
+        enough = any if self.any_will_do else all
+        return not self.is_doomed and enough(rank in ranks for rank in self.missing)
+
+
+def timed_out(state: Rank) -> bool:
+    """The rank raised the backend's own timeout."""
+    return _backend_said(state, _TIMEOUT)
+
+
+def is_fallout(state: Rank) -> bool:
+    """The rank raised only because its peers did not answer."""
+    return timed_out(state) or _backend_said(state, _PEER_GONE)
+
+
+def _backend_said(state: Rank, pattern: re.Pattern[str]) -> bool:
+    if state.error is None or not pattern.search(state.error.message):
+        return False
+    return state.broken is not None or "/gloo/" in state.error.message.replace("\\", "/")
+
+
+def open_waits(state: Rank, *, final: bool) -> list[Waiting]:
+    """The waits that keep a rank from finishing. At the end, one that it gave up on counts."""
+    if final and is_fallout(state):
+        return [state.broken or Waiting((len(state.ids) - 1,), 0.0)] if state.ids else []
+    if state.is_over:
+        return []
+    return [state.waits[t] for t in (MAIN_THREAD, *state.helpers) if t in state.waits]
+
+
+def needs(trace: Trace, rank: int, waiting: Waiting) -> list[Need]:
+    located = ((index, trace.locate(rank, index)) for index in waiting.calls)
+    return [_need(trace, rank, index, *where) for index, where in located if where]
+
+
+def stuck_ranks(trace: Trace, *, final: bool = False) -> dict[int, Need]:
+    """The ranks that can never finish, each with the call that holds it.
+
+    We assume the best of every rank that is able to run: that it will make whichever calls the
+    others need. That frees more ranks, and so on. Whoever is still waiting then waits for ever.
+    So a slow rank never gets anyone called stuck.
+    """
+    able: set[int] = set()
+    blocked: dict[int, list[list[Need]]] = {}  # for each waiting thread
+    for rank, state in enumerate(trace.ranks):
+        # While the run lasts, a wait with a timeout of its own may yet end and be handled.
+        waits = [w for w in open_waits(state, final=final) if final or not w.bounded]
+        if waits:
+            blocked[rank] = [needs(trace, rank, waiting) for waiting in waits]
+        threads = 1 + len(state.helpers) + len(state.daemons)
+        if len(waits) < threads and not state.is_over:
+            able.add(rank)
+
+    while freed := {
+        rank
+        for rank in blocked.keys() - able
+        if any(all(need.can_be_met_by(able) for need in thread) for thread in blocked[rank])
+    }:
+        able |= freed
+
+    stuck: dict[int, Need] = {}
+    for rank, waiting_threads in blocked.items():
+        for need in (need for thread in waiting_threads for need in thread):
+            if not need.can_be_met_by(able):
+                stuck.setdefault(rank, need)
+    return stuck
+
+
+def _need(trace: Trace, rank: int, index: int, stream: Stream, position: int) -> Need:
+    if stream.kind == "any-source":
+        others = tuple(peer for peer in trace.members(stream) if peer != rank)
+        channels = [stream._replace(kind="messages", source=peer) for peer in others]
+        if any(len(trace.sequence(c, c.source)) > len(trace.sequence(c, rank)) for c in channels):
+            return Need(index, ())
+        return Need(index, others, any_will_do=True)
+
+    meeting = trace.meeting(stream, position)
+    missing = tuple(peer for peer in trace.members(stream) if peer not in meeting)
+    if stream.kind == "messages":
+        wildcard = Stream("any-source", stream.group, target=stream.target, tag=stream.tag)
+        if rank == stream.source and trace.sequence(wildcard, stream.target):
+            return Need(index, ())  # A receive from any rank may take this message.
+        return Need(index, missing)
+    calls = [trace.call(peer, number) for peer, number in meeting.items()]
+    return Need(index, missing, is_doomed=not can_meet(calls))

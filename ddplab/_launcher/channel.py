@@ -1,0 +1,86 @@
+"""The launching process's line to a keeper. Its threads do the blocking, so the caller need not."""
+
+import contextlib
+import os
+import pickle
+import queue
+import subprocess
+import threading
+from typing import Any
+
+from ddplab._launcher import keeper, server, system
+from ddplab._launcher.job import Job
+
+Message = tuple[Any, ...]
+GONE: Message = ("gone",)
+
+
+class Channel:
+    def __init__(self, job: Job) -> None:
+        # Bounded, so that ranks which print faster than we read are slowed down instead.
+        self._incoming: queue.Queue[Message] = queue.Queue(maxsize=128)
+        self._outgoing: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._is_closed = False
+        their_input, our_output = os.pipe()
+        our_input, their_output = os.pipe()
+        self._threads = [
+            threading.Thread(target=self._write, args=[our_output], daemon=True),
+            threading.Thread(target=self._read, args=[our_input], daemon=True),
+        ]
+        for thread in self._threads:
+            thread.start()
+        try:
+            if job.options.fresh:
+                command = keeper.python_command(keeper.__name__)
+                self._process = subprocess.Popen(
+                    command, stdin=their_input, stdout=their_output, **system.detached()
+                )
+            else:
+                server.request_keeper(their_input, their_output)
+        except BaseException:
+            self._outgoing.put(None)
+            raise
+        finally:
+            os.close(their_input)
+            os.close(their_output)
+        self.send(job)
+
+    def send(self, message: object) -> None:
+        self._outgoing.put(message)
+
+    def receive(self, timeout: float) -> Message | None:
+        try:
+            return self._incoming.get(timeout=timeout)
+        except queue.Empty:
+            return None
+
+    def close(self, patience: float) -> None:
+        """Tell the keeper to clear away all that is left, and give it time to do so and go."""
+        self._is_closed = True
+        self._outgoing.put(None)
+        while self.receive(0):
+            pass
+        self._threads[1].join(patience)
+
+    def _write(self, pipe: int) -> None:
+        with contextlib.suppress(OSError), open(pipe, "wb") as file:
+            while True:
+                pickle.dump(message := self._outgoing.get(), file)
+                file.flush()
+                if message is None:
+                    return
+
+    def _read(self, pipe: int) -> None:
+        with (
+            contextlib.suppress(EOFError, OSError, pickle.UnpicklingError),
+            open(pipe, "rb") as file,
+        ):
+            while True:
+                message = pickle.load(file)
+                if not self._is_closed:
+                    self._incoming.put(message)
+        if self._process:
+            self._process.wait()
+        if not self._is_closed:
+            self._incoming.put(GONE)

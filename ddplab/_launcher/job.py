@@ -1,0 +1,137 @@
+"""What to run and how: checked in the launching process, and sent to the ranks."""
+
+import math
+import numbers
+import os
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ddplab._launcher import system
+from ddplab._record.sources import Sources
+from ddplab._trace.findings import KINDS
+
+MOST_RANKS = 64
+START_UP = 300.0  # seconds that ranks get to start and find each other, whatever the timeout
+
+
+@dataclass
+class Options:
+    world_size: int
+    timeout: float = 30
+    deadline: float | None = None
+    let_hang: bool = False
+    fresh: bool | None = None
+    ignore: tuple[str, ...] = ()
+    backend: str = "gloo"
+    device: str = "cpu"
+
+    def __post_init__(self) -> None:
+        size: object = self.world_size
+        if isinstance(size, bool) or not isinstance(size, numbers.Integral):
+            raise TypeError(f"The world size must be a whole number, not {size!r}.")
+        self.world_size = int(size)
+        if not 1 <= self.world_size <= MOST_RANKS:
+            raise ValueError(f"The world size must be from 1 to {MOST_RANKS}, not {size}.")
+        self.timeout = _seconds("timeout", self.timeout)
+        if self.deadline is not None:
+            self.deadline = _seconds("deadline", self.deadline)
+        for kind in self.ignore:
+            if kind not in KINDS:
+                raise ValueError(f"Cannot ignore {kind!r}. The kinds are {', '.join(KINDS)}.")
+        self._check_hardware()
+        if self.fresh is None:
+            self.fresh = not system.CAN_FORK or self.device == "cuda"
+        elif not self.fresh and not system.CAN_FORK:
+            raise ValueError("Warm starts need Linux. Leave fresh out, or pass fresh=True.")
+
+    def _check_hardware(self) -> None:
+        self.device = str(self.device)
+        if self.backend not in ("gloo", "nccl"):
+            raise ValueError(f'backend must be "gloo" or "nccl", not {self.backend!r}.')
+        if self.device not in ("cpu", "cuda"):
+            raise ValueError(f'device must be "cpu" or "cuda", not {self.device!r}.')
+        if self.backend == "nccl":
+            self.device = "cuda"
+        if self.device == "cuda":
+            import torch
+
+            has_nccl = torch.distributed.is_nccl_available()
+            if reason := refusal(
+                self.backend, self.world_size, torch.cuda.device_count(), has_nccl
+            ):
+                raise RuntimeError(reason)
+
+
+def refusal(backend: str, world_size: int, gpus: int, has_nccl: bool) -> str | None:
+    """Why a launch on CUDA cannot work with this hardware, and what would."""
+    if gpus == 0:
+        asked = 'backend="nccl"' if backend == "nccl" else 'device="cuda"'
+        return (
+            f"{asked} needs a CUDA GPU, and this PyTorch sees none. "
+            'Use backend="gloo" with device="cpu", the defaults.'
+        )
+    shared = 'backend="gloo" with device="cuda", where ranks may share a GPU.'
+    if backend == "nccl" and not has_nccl:
+        return f"This PyTorch was built without NCCL. Use {shared}"
+    if backend == "nccl" and gpus < world_size:
+        return (
+            f"NCCL takes one GPU a rank: {world_size} ranks, but only {gpus} here. "
+            f"Use world_size={gpus}, or {shared}"
+        )
+    return None
+
+
+def _seconds(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number of seconds, not {value!r}.")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be a positive, finite number of seconds, not {value}.")
+    return float(value)
+
+
+def environment() -> dict[str, str]:
+    # One thread a rank unless the user says otherwise, as under torchrun.
+    return {"OMP_NUM_THREADS": "1", **os.environ, "PYTHONUNBUFFERED": "1"}
+
+
+@dataclass
+class Job:
+    """A pickled function, or else a script or module with its arguments in `argv`."""
+
+    options: Options
+    sources: Sources
+    function: bytes | None = None
+    is_module: bool = False
+    argv: list[str] = field(default_factory=lambda: list(sys.argv))
+    path: list[str] = field(default_factory=lambda: [str(entry) for entry in sys.path])
+    cwd: str = field(default_factory=os.getcwd)
+    environ: dict[str, str] = field(default_factory=environment)
+    owner: int = field(default_factory=os.getpid)
+
+
+@dataclass(frozen=True)
+class Folder:
+    """The files through which ranks report. They outlive a rank that is killed."""
+
+    path: Path
+
+    @property
+    def job(self) -> Path:
+        return self.path / "job"
+
+    @property
+    def port(self) -> Path:
+        return self.path / "port"
+
+    def events(self, rank: int) -> Path:
+        return self.path / f"{rank}.events"
+
+    def stack(self, rank: int) -> Path:
+        return self.path / f"{rank}.stack"
+
+    def result(self, rank: int) -> Path:
+        return self.path / f"{rank}.result"
+
+    def flushed(self, rank: int) -> Path:
+        return self.path / f"{rank}.flushed"

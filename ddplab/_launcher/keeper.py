@@ -1,0 +1,228 @@
+"""The keeper: starts one launch's ranks, relays their output, and leaves nothing behind.
+
+It reads a Job, then ("stop", finished ranks), then "done". If its input ends or its owner
+dies first, it skips to the end. It writes ("started", ...), ("output", ...), ("exit", ...)
+and ("stopped",), or ("error", ...).
+"""
+
+import contextlib
+import os
+import pickle
+import queue
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any, NoReturn
+
+import psutil
+
+from ddplab._launcher import system
+from ddplab._launcher.job import Folder, Job
+
+_TO_FLUSH = 0.25  # seconds for a blocked rank to flush its files before it is killed
+_TO_EXIT = 20.0  # for a finished rank's interpreter to shut down
+_TO_TERMINATE = 3.0  # for the processes that ranks started
+
+
+def python_command(module: str, *args: str) -> list[str]:
+    """Run `main` of one of our modules in a new interpreter that imports what this one would."""
+    path = [os.path.abspath(entry) for entry in sys.path]
+    code = f"import sys; sys.path[:] = {path!a}; from {module} import main; main(*sys.argv[1:])"
+    return [sys.executable, "-u", "-c", code, *args]
+
+
+@dataclass
+class _Rank:
+    process: psutil.Process
+    control: int  # the rank's standard input. Closing it tells the rank that the run is over.
+    outputs: list[int]
+    is_gone: threading.Event = field(default_factory=threading.Event)
+
+
+class _Keeper:
+    def __init__(self, job: Job, reader: IO[bytes], writer: IO[bytes]) -> None:
+        self._job, self._reader, self._writer = job, reader, writer
+        self._lock = threading.Lock()
+        self._orders: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._ranks: list[_Rank] = []
+        self._relays: list[threading.Thread] = []
+        self._is_stopping = False
+
+    def run(self) -> None:
+        try:
+            owner = psutil.Process(self._job.owner)
+            with tempfile.TemporaryDirectory(
+                prefix="ddplab-", dir=self._job.environ.get("TMPDIR") or None
+            ) as path:
+                self._keep(Folder(Path(path)), owner)
+        except OSError as error:
+            self._send("error", error)
+
+    def _keep(self, folder: Folder, owner: psutil.Process) -> None:
+        finished: Collection[int] = ()
+        try:
+            self._start(folder)
+            _spawn(self._listen)
+            order = self._next_order(owner)
+            finished = order[1] if order else ()
+        finally:
+            self._stop(folder, finished)
+        if order:
+            self._send("stopped")
+            self._next_order(owner)
+
+    def _start(self, folder: Folder) -> None:
+        system.adopt_orphans()
+        if self._job.options.fresh:
+            folder.job.write_bytes(pickle.dumps(self._job))
+        for rank in range(self._job.options.world_size):
+            folder.events(rank).touch()
+            self._ranks.append(self._start_rank(folder, rank))
+        self._send("started", folder, os.getpid(), [rank.process.pid for rank in self._ranks])
+        for number, child in enumerate(self._ranks):  # Threads only now: the forks are over.
+            _spawn(self._await_exit, number, child)
+            for stream, pipe in enumerate(child.outputs):
+                self._relays.append(_spawn(self._relay, number, stream, pipe))
+
+    def _start_rank(self, folder: Folder, rank: int) -> _Rank:
+        stdin, control = os.pipe()
+        # One pipe keeps prints and errors in order. A script's are kept apart, for the shell.
+        pipes = [os.pipe() for _ in range(1 if self._job.function else 2)]
+        stdout, stderr = pipes[0][1], pipes[-1][1]
+        outputs = [read for read, _ in pipes]
+        if self._job.options.fresh:
+            process: psutil.Process = psutil.Popen(
+                python_command("ddplab._launcher.rank", str(folder.path), str(rank)),
+                stdin=stdin,
+                stdout=stdout,
+                stderr=stderr,
+                env=self._job.environ,
+            )
+        elif pid := os.fork():
+            process = psutil.Process(pid)
+        else:
+            self._become_rank(folder, rank, (stdin, stdout, stderr), [control, *outputs])
+        for pipe in {stdin, stdout, stderr}:
+            os.close(pipe)
+        return _Rank(process, control, outputs)
+
+    def _become_rank(
+        self, folder: Folder, rank: int, standard: tuple[int, int, int], ours: list[int]
+    ) -> NoReturn:
+        try:
+            from ddplab._launcher.rank import run_forked
+
+            for number, pipe in enumerate(standard):
+                os.dup2(pipe, number)
+            siblings = [pipe for other in self._ranks for pipe in (other.control, *other.outputs)]
+            for pipe in {*standard, *ours, *siblings, self._reader.fileno(), self._writer.fileno()}:
+                os.close(pipe)
+            run_forked(self._job, folder, rank)
+        except BaseException:
+            traceback.print_exc()
+        os._exit(1)
+
+    def _send(self, *message: object) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            self._writer.write(pickle.dumps(message))
+            self._writer.flush()
+
+    def _relay(self, rank: int, stream: int, pipe: int) -> None:
+        while data := os.read(pipe, 1 << 16):
+            self._send("output", rank, stream, data)
+
+    def _await_exit(self, number: int, rank: _Rank) -> None:
+        code = rank.process.wait()
+        is_by_itself = not self._is_stopping
+        rank.is_gone.set()
+        if is_by_itself:
+            self._send("exit", number, int(code or 0), time.time())
+
+    def _listen(self) -> None:
+        with contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
+            while True:
+                self._orders.put(pickle.load(self._reader))
+        self._orders.put(None)
+
+    def _next_order(self, owner: psutil.Process) -> Any:
+        """None if the owner is gone. Its forked children may hold our input open, so we look."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            while owner.is_running() and owner.status() != psutil.STATUS_ZOMBIE:
+                with contextlib.suppress(queue.Empty):
+                    return self._orders.get(timeout=0.2)
+        return None
+
+    def _stop(self, folder: Folder, finished: Collection[int]) -> None:
+        self._is_stopping = True
+        strays = [] if system.IS_LINUX else psutil.Process().children(recursive=True)
+        unfinished = {n: rank for n, rank in enumerate(self._ranks) if n not in finished}
+        for rank in unfinished.values():
+            os.close(rank.control)
+        _until(
+            lambda: all(
+                r.is_gone.is_set() or folder.flushed(n).exists() for n, r in unfinished.items()
+            ),
+            _TO_FLUSH,
+        )
+        # All are frozen before any dies, or the survivors would run their error handlers.
+        _each([rank.process for rank in unfinished.values()], psutil.Process.suspend)
+        _each([rank.process for rank in unfinished.values()], psutil.Process.kill)
+
+        for number in finished:
+            os.close(self._ranks[number].control)
+        if self._relays:
+            _until(lambda: all(rank.is_gone.is_set() for rank in self._ranks), _TO_EXIT)
+            _each([r.process for r in self._ranks if not r.is_gone.is_set()], psutil.Process.kill)
+        _end_descendants(strays)
+        for relay in self._relays:
+            relay.join(_TO_EXIT)
+
+
+def _end_descendants(known: list[psutil.Process]) -> None:
+    """DataLoader workers, and whatever else the ranks started."""
+    for end in (psutil.Process.terminate, psutil.Process.kill, psutil.Process.kill):
+        if not system.may_have_descendants():
+            return
+        # Asked politely first: multiprocessing's tracker then removes the workers' semaphores.
+        left = [*known, *psutil.Process().children(recursive=True)]
+        _each(left, end)
+        known = psutil.wait_procs(left, _TO_TERMINATE)[1]
+
+
+def _each(processes: list[psutil.Process], act: Callable[[psutil.Process], None]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            act(process)
+
+
+def _until(condition: Callable[[], bool], seconds: float) -> None:
+    end = time.monotonic() + seconds
+    while not condition() and time.monotonic() < end:
+        time.sleep(0.001)
+
+
+def _spawn(target: Callable[..., None], *args: object) -> threading.Thread:
+    thread = threading.Thread(target=target, args=args, daemon=True)
+    thread.start()
+    return thread
+
+
+def keep(reading: int, writing: int) -> NoReturn:
+    try:
+        with contextlib.suppress(EOFError, pickle.UnpicklingError, psutil.NoSuchProcess):
+            reader, writer = open(reading, "rb"), open(writing, "wb")  # noqa: SIM115
+            _Keeper(pickle.load(reader), reader, writer).run()
+    except BaseException:
+        traceback.print_exc()
+    if not system.IS_LINUX:  # Orphans that we could not adopt are still in our group.
+        system.kill_group(os.getpid())
+    os._exit(0)
+
+
+def main() -> None:
+    keep(sys.stdin.fileno(), sys.stdout.fileno())

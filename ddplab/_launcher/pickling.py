@@ -1,0 +1,207 @@
+"""Sends a function to the ranks and brings its result back, or says which part will not go."""
+
+import contextlib
+import dis
+import functools
+import io
+import pickle
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import IO, Any
+
+import cloudpickle
+
+Definition = type | FunctionType
+_registry_lock = threading.Lock()
+
+
+class _Outgoing(cloudpickle.Pickler):  # type: ignore[misc]
+    """Notes the classes and functions that travel by value, such as those of a cell."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file)
+        self.shipped: list[Definition] = []
+
+    def reducer_override(self, value: object) -> Any:
+        reduced = super().reducer_override(value)
+        if reduced is not NotImplemented and isinstance(value, type | FunctionType):
+            self.shipped.append(value)
+        return reduced
+
+
+class _Returning(cloudpickle.Pickler):  # type: ignore[misc]
+    """Sends such definitions back by number. A copy would overwrite the cell's own class."""
+
+    def __init__(self, file: IO[bytes], shipped: list[Definition]) -> None:
+        super().__init__(file)
+        self._numbers = {id(definition): number for number, definition in enumerate(shipped)}
+
+    def reducer_override(self, value: object) -> Any:
+        from torch.nn.parallel import DistributedDataParallel
+
+        if id(value) in self._numbers:
+            return _shipped, (self._numbers[id(value)],)
+        if isinstance(value, DistributedDataParallel):  # It cannot exist without its group.
+            return _itself, (value.module,)
+        return super().reducer_override(value)
+
+
+def _shipped(number: int) -> Definition:
+    raise pickle.UnpicklingError("Only load_result knows the definitions that were sent.")
+
+
+def _itself(value: object) -> object:
+    return value
+
+
+def pack(
+    function: Callable[..., Any], args: tuple[Any, ...], labels: dict[str, object]
+) -> tuple[bytes, list[Definition]]:
+    """`labels` names the parts, for the error that says which of them cannot be pickled."""
+    with _by_value_unless_importable(function):
+        try:
+            file = io.BytesIO()
+            pickler = _Outgoing(file)
+            pickler.dump((function, args))
+            pickler.dump(list(pickler.shipped))  # The memo is shared, so these are references.
+        except Exception as error:
+            for label, value in labels.items():
+                if reason := why_unpicklable(value, label, cloudpickle.dumps):
+                    raise TypeError(f"{reason} Create it inside the ranks instead.") from None
+            raise TypeError(f"The function cannot be pickled: {error}") from None
+    return file.getvalue(), pickler.shipped
+
+
+def unpack(data: bytes) -> tuple[Callable[..., Any], tuple[Any, ...], list[Definition]]:
+    unpickler = pickle.Unpickler(io.BytesIO(data))
+    function, args = unpickler.load()
+    return function, args, unpickler.load()
+
+
+def save_result(result: object, shipped: list[Definition], path: Path) -> None:
+    try:
+        with path.open("wb") as file:
+            _Returning(file, shipped).dump(result)
+    except OSError:
+        raise
+    except Exception as error:
+
+        def dumps(value: object) -> None:
+            _Returning(io.BytesIO(), shipped).dump(value)
+
+        reason = why_unpicklable(result, "result", dumps) or str(error)
+        raise TypeError(f"The return value {reason}") from None
+
+
+def load_result(path: Path, shipped: list[Definition]) -> object:
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if (module, name) == (__name__, _shipped.__name__):
+                return shipped.__getitem__
+            return super().find_class(module, name)
+
+    if not path.exists():  # The rank called sys.exit(0).
+        return None
+    with path.open("rb") as file:
+        return Unpickler(file).load()
+
+
+@contextlib.contextmanager
+def _by_value_unless_importable(function: object) -> Iterator[None]:
+    """pytest's importlib mode, for one, makes modules that a rank could not import by name."""
+    module = sys.modules.get(getattr(function, "__module__", None) or "")
+    with _registry_lock:
+        if module is None or _is_importable(module):
+            yield
+            return
+        cloudpickle.register_pickle_by_value(module)
+        try:
+            yield
+        finally:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def _is_importable(module: ModuleType) -> bool:
+    top = module.__name__.partition(".")[0]
+    if top == "__main__" or module.__name__ in cloudpickle.list_registry_pickle_by_value():
+        return True  # which is to say that cloudpickle needs no telling
+    return any(finder.find_spec(top, None) for finder in sys.meta_path)
+
+
+def why_unpicklable(value: object, name: str, dumps: Callable[[object], object]) -> str | None:
+    """Name the innermost part of `value` that `dumps` refuses, or None if it takes it all."""
+
+    def refusal(part: object) -> Exception | None:
+        try:
+            dumps(part)
+        except Exception as error:
+            return error
+        return None
+
+    error = refusal(value)
+    if error is None:
+        return None
+    seen, users = {id(value): value}, []
+    while len(seen) < 50:
+        parts = ((path, part) for path, part in _parts(value, name) if id(part) not in seen)
+        culprit = next(((p, part, e) for p, part in parts if (e := refusal(part))), None)
+        if culprit is None:
+            break
+        if isinstance(value, FunctionType):
+            users.append(f"{value.__name__}()")
+        name, value, error = culprit
+        seen[id(value)] = value
+    used = f", used by {users[-1]}," if users else ""
+    return f"`{name}`{used} cannot be pickled: {error}."
+
+
+def _parts(value: object, name: str) -> Iterator[tuple[str, object]]:
+    if isinstance(value, FunctionType):
+        for variable, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):
+                yield variable, cell.cell_contents
+        used = (n for n in global_names(value.__code__) if n in value.__globals__)
+        yield from ((n, value.__globals__[n]) for n in used)
+        parameters = value.__code__.co_varnames[: value.__code__.co_argcount]
+        yield from zip(reversed(parameters), reversed(value.__defaults__ or ()), strict=False)
+        yield from (value.__kwdefaults__ or {}).items()
+    elif isinstance(value, MethodType):
+        yield from [("self", value.__self__), (name, value.__func__)]
+    elif isinstance(value, functools.partial):
+        yield from [(name, value.func), (f"{name}.args", value.args), *value.keywords.items()]
+    elif isinstance(value, dict):
+        yield from ((f"{name}[{key!r}]", item) for key, item in value.items())
+    elif isinstance(value, list | tuple | set | frozenset):
+        yield from ((f"{name}[{number}]", item) for number, item in enumerate(value))
+    elif not isinstance(value, ModuleType):
+        attributes = dict(getattr(value, "__dict__", {}))
+        slots = getattr(type(value), "__slots__", ())
+        attributes |= {slot: getattr(value, slot) for slot in slots if hasattr(value, slot)}
+        attributes |= attributes.pop("_modules", {})  # an nn.Module's children, as one writes them
+        yield from (
+            (f"{name}.{k}", v) for k, v in attributes.items() if k[:2] != "__" or callable(v)
+        )
+        if not isinstance(value, type):
+            yield type(value).__name__, type(value)
+
+
+def global_names(code: CodeType) -> dict[str, bool]:
+    """The global names that code reads, and for each whether it reads before it assigns."""
+    names: dict[str, bool] = {}
+    assigned: set[str] = set()
+
+    def visit(inner: CodeType) -> None:
+        for instruction in dis.get_instructions(inner):
+            if instruction.opname in ("LOAD_NAME", "LOAD_GLOBAL"):
+                names.setdefault(instruction.argval, instruction.argval not in assigned)
+            elif instruction.opname in ("STORE_NAME", "STORE_GLOBAL"):
+                assigned.add(instruction.argval)
+        for constant in inner.co_consts:
+            if isinstance(constant, CodeType):
+                visit(constant)
+
+    visit(code)
+    return names

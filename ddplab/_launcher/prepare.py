@@ -1,0 +1,113 @@
+"""Makes a Job of a function or a script, and refuses what could not run."""
+
+import importlib.util
+import inspect
+import linecache
+import os
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from typing import Any
+
+from ddplab._launcher import pickling
+from ddplab._launcher.job import Job, Options
+from ddplab._record.sources import PACKAGE, Sources
+
+
+def function_job(
+    function: Callable[..., Any],
+    args: Iterable[Any],
+    options: Options,
+    labels: dict[str, object] | None = None,
+) -> tuple[Job, list[pickling.Definition]]:
+    if not callable(function):
+        raise TypeError(f"launch needs a function of the rank, not {type(function).__name__}.")
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple, not {type(args).__name__}: write args=(value,).")
+    args = tuple(args)
+    name = getattr(function, "__name__", type(function).__name__)
+    if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
+        raise TypeError(f"Calling {name}() would not run its body: it is async or a generator.")
+    labels = labels or {name: function, **_name_arguments(function, name, args)}
+    data, shipped = pickling.pack(function, args, labels)
+
+    sources = _cells()
+    file = getattr(getattr(inspect.unwrap(function), "__code__", None), "co_filename", PACKAGE)
+    if not file.startswith(PACKAGE):
+        sources.own = (file,)
+    return Job(options, sources, function=data), shipped
+
+
+def _name_arguments(
+    function: Callable[..., Any], name: str, args: tuple[Any, ...]
+) -> dict[str, object]:
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)
+    except ValueError:  # Some built-in functions have none.
+        return {"args": args}
+    try:
+        bound = signature.bind(0, *args)
+    except TypeError as error:
+        call = ", ".join(["rank", *(f"args[{number}]" for number in range(len(args)))])
+        raise TypeError(
+            f"Each rank calls {name}({call}), which {name}{signature} cannot take: {error}. "
+            "Its first parameter gets the rank, and the others come from args."
+        ) from None
+    return dict(bound.arguments)
+
+
+def _cells() -> Sources:
+    """Source that exists only in this process: linecache holds it without a time of change."""
+    entries = [(file, entry) for file, entry in list(linecache.cache.items()) if len(entry) == 4]
+    cells = {file: entry[2] for file, entry in entries if entry[1] is None}
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    named = {file: shell.compile.format_code_name(file) for file in cells} if shell else {}
+    return Sources(cells, {file: name[1] for file, name in named.items() if name})
+
+
+def script_job(argv: Sequence[str], is_module: bool, options: Options) -> Job:
+    # As in a new interpreter, the script's folder (for -m, the current one) leads the path.
+    first = os.getcwd() if is_module else os.path.dirname(os.path.realpath(argv[0]))
+    path = [first, *sys.path[0 if sys.flags.safe_path else 1 :]]
+    if is_module:
+        file, own = _find_module(argv[0], path)
+    else:
+        file = own = os.path.abspath(argv[0])
+        if not os.path.isfile(file):
+            problem = "is a folder, not a script" if os.path.isdir(file) else "does not exist"
+            raise ValueError(f"{argv[0]} {problem}.")
+    if not is_module or file.endswith(".py"):
+        _check_syntax(file)
+    return Job(options, Sources(own=(own,)), is_module=is_module, argv=list(argv), path=path)
+
+
+def _find_module(name: str, path: list[str]) -> tuple[str, str]:
+    """The file that `python -m name` would run, and its package. Imports nothing."""
+    top, *rest = name.split(".")
+    spec: ModuleSpec | None = None
+    if top.isidentifier():
+        spec = PathFinder.find_spec(top, path) or importlib.util.find_spec(top)
+    package = list(spec.submodule_search_locations or ()) if spec else []
+    for part in [*rest, "__main__"]:
+        if spec and (spec.submodule_search_locations or part != "__main__"):
+            spec = PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
+    if spec is None or spec.origin is None:
+        raise ValueError(f"There is no module named {name} that can be run.")
+    return spec.origin, package[0] + os.sep if package else spec.origin
+
+
+def _check_syntax(file: str) -> None:
+    if file.endswith(".ipynb"):
+        raise ValueError(f"{file} is a notebook. Use %%ranks in it, or export it as a script.")
+    try:
+        source = Path(file).read_bytes()
+        if source[:2] in (b"\xff\xfe", b"\xfe\xff"):
+            raise ValueError("it is UTF-16, which Python cannot run. Save it as UTF-8")
+        compile(source, file, "exec", dont_inherit=True)
+    except SyntaxError as error:
+        where = f", line {error.lineno}" if error.lineno else ""
+        text = f"\n    {error.text.strip()}" if error.text else ""
+        raise ValueError(f"{file}{where}: {type(error).__name__}: {error.msg}{text}") from None
+    except (OSError, ValueError) as error:
+        raise ValueError(f"Cannot run {file}: {error}.") from None

@@ -1,0 +1,67 @@
+"""The two kinds of program that a rank runs: a pickled function, and a torchrun script."""
+
+import builtins
+import os
+import runpy
+import sys
+import time
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import CodeType, ModuleType
+
+import torch
+import torch.distributed as dist
+
+from ddplab._launcher import pickling
+from ddplab._launcher.job import Job
+from ddplab._record.groups import Groups
+from ddplab._record.recorder import Recorder
+from ddplab._record.sources import Sources
+from ddplab._trace.events import Started
+
+
+def run_function(job: Job, data: bytes, result: Path, recorder: Recorder, groups: Groups) -> None:
+    rank = int(os.environ["RANK"])
+    _skip_cached_bytecode(job.sources)
+    main = _new_main()
+    if job.options.device == "cuda":
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+    function, args, shipped = pickling.unpack(data)
+    # Plain pickle, as in all_gather_object and torch.save, finds a cell's classes by name.
+    vars(main).update({d.__qualname__: d for d in shipped if d.__module__ == "__main__"})
+
+    groups.is_start_up = True
+    dist.init_process_group(job.options.backend)
+    groups.is_start_up = False
+    recorder.write(Started(time.time()))
+    pickling.save_result(function(rank, *args), shipped, result)
+
+
+def run_script(job: Job) -> None:
+    """As `python script.py` or `python -m module` would."""
+    main = _new_main()
+    if job.is_module:
+        runpy._run_module_as_main(job.argv[0])  # type: ignore[attr-defined]
+        return
+    path = os.path.abspath(job.argv[0])
+    main.__file__, main.__loader__ = path, SourceFileLoader("__main__", path)
+    exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
+
+
+def _new_main() -> ModuleType:
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main)["__builtins__"] = builtins
+    return main
+
+
+def _skip_cached_bytecode(sources: Sources) -> None:
+    """Python misses an edit that keeps a file's size and falls in the same second."""
+    cached = SourceFileLoader.get_code
+
+    def get_code(self: SourceFileLoader, fullname: str) -> CodeType | None:
+        path = self.get_filename(fullname)
+        if sources.is_users(path):
+            return self.source_to_code(self.get_data(path), path)
+        return cached(self, fullname)
+
+    SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]

@@ -1,0 +1,74 @@
+"""How ranks find each other: a store on a free loopback port, and torchrun's variables."""
+
+import importlib
+import itertools
+import os
+import socket
+import time
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from ddplab._launcher import system
+from ddplab._launcher.job import START_UP, Folder
+
+HOST = "127.0.0.1"
+_servers: list[dist.Store] = []
+
+
+def set_up(folder: Folder, rank: int, world_size: int) -> None:
+    port = _serve(folder) if rank == 0 else _await_port(folder)
+    os.environ.update(
+        RANK=str(rank),
+        LOCAL_RANK=str(rank),
+        ROLE_RANK=str(rank),
+        GROUP_RANK="0",
+        WORLD_SIZE=str(world_size),
+        LOCAL_WORLD_SIZE=str(world_size),
+        ROLE_WORLD_SIZE=str(world_size),
+        GROUP_WORLD_SIZE="1",
+        ROLE_NAME="default",
+        MASTER_ADDR=HOST,
+        MASTER_PORT=str(port),
+        TORCHELASTIC_RUN_ID=folder.path.name,
+        TORCHELASTIC_RESTART_COUNT="0",
+        TORCHELASTIC_MAX_RESTARTS="0",
+        TORCHELASTIC_USE_AGENT_STORE="True",
+    )
+    if interface := system.loopback_interface():
+        os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
+
+    attempts = itertools.count()
+
+    def connect(*_: Any, **__: Any) -> dist.Store:
+        # Whatever address the program names, it gets our store, so no two runs clash over a
+        # port. Each default group has its own keys: a second must not read the first one's.
+        store = dist.TCPStore(HOST, port, is_master=False, timeout=timedelta(seconds=START_UP))
+        return dist.PrefixStore(f"ddplab/{next(attempts)}", store)
+
+    # Private, and behind both env:// and tcp://. A function of the same name hides the module.
+    module: Any = importlib.import_module("torch.distributed.rendezvous")
+    module._create_c10d_store = connect
+
+
+def _serve(folder: Folder) -> int:
+    """Rank 0 hosts the store, and outlives its program. Left alone, torch binds every address."""
+    listener = socket.socket()
+    listener.bind((HOST, 0))
+    listener.listen(socket.SOMAXCONN)
+    port: int = listener.getsockname()[1]
+    folder.port.write_text(f"{port}\n")
+    _servers.append(
+        dist.TCPStore(
+            HOST, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+    )
+    return port
+
+
+def _await_port(folder: Folder) -> int:
+    pause = 0.001
+    while not (folder.port.exists() and (text := folder.port.read_text()).endswith("\n")):
+        time.sleep(pause := min(pause * 1.2, 0.05))
+    return int(text)

@@ -1,0 +1,129 @@
+"""The fork server: imports torch once, then forks a keeper for each launch. Linux only.
+
+The launching process itself is never forked. Once autograd, OpenMP or CUDA has run in a
+process, its children hang or fail. The server runs nothing, and imports no code of the user's.
+"""
+
+import atexit
+import contextlib
+import gc
+import importlib
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import threading
+
+from ddplab._launcher import keeper, system
+from ddplab._launcher.job import environment
+
+# torch._dynamo, because the first optimizer would import it, which takes seconds.
+_PRELOAD = ("torch", "torch._dynamo", "numpy.random", "ddplab._launcher.rank")
+# Libraries read these when they load, so a change needs a new server.
+_READ_AT_IMPORT = ("TORCH", "PYTORCH", "OMP_", "MKL_", "OPENBLAS", "KMP_", "CUDA", "PYTHON", "LD_")
+_SET_BY_TORCH = "TORCHINDUCTOR_CACHE_DIR"
+
+
+class _Server:
+    def __init__(self, settings: dict[str, str]) -> None:
+        self.settings = settings
+        self.requests, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen(
+                keeper.python_command(__name__, str(os.getpid())),
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                env=environment(),
+                cwd=os.sep,
+                **system.detached(),
+            )
+
+    def close(self) -> None:
+        """Running launches go on: their keepers do not depend on the server."""
+        self.requests.close()
+        self.process.kill()
+        self.process.wait()
+
+
+_lock = threading.Lock()
+_server: _Server | None = None
+_retired: list[_Server] = []  # They may have requests queued, so they end in their own time.
+
+
+def warm_up() -> None:
+    """Start the server if need be, without waiting for it."""
+    with _lock:
+        _current()
+
+
+def request_keeper(reading: int, writing: int) -> None:
+    """Have a keeper forked that talks through these two pipes."""
+    with _lock:
+        try:
+            socket.send_fds(_current().requests, [b"k"], [reading, writing])
+        except ConnectionError:  # It died just now.
+            _current().close()
+            socket.send_fds(_current().requests, [b"k"], [reading, writing])
+
+
+def _current() -> _Server:
+    global _server
+    settings = {k: v for k, v in environment().items() if k.startswith(_READ_AT_IMPORT)}
+    settings.pop(_SET_BY_TORCH, None)
+    _retired[:] = [old for old in _retired if old.process.poll() is None]
+    if _server and (_server.settings != settings or _server.process.poll() is not None):
+        _server.requests.close()
+        _retired.append(_server)
+        _server = None
+    _server = _server or _Server(settings)
+    return _server
+
+
+@atexit.register
+def _shut_down() -> None:
+    for server in filter(None, [_server, *_retired]):
+        server.close()
+
+
+def _forget() -> None:
+    """In a forked child of the launching process, the server is not ours to use or to end."""
+    global _lock, _server
+    _lock, _server = threading.Lock(), None
+    _retired.clear()
+
+
+if system.CAN_FORK:
+    os.register_at_fork(after_in_child=_forget)
+
+
+def main(owner: str) -> None:
+    before = dict(os.environ)
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Looking for GPUs must not start CUDA.
+    gc.disable()
+    for module in _PRELOAD:
+        importlib.import_module(module)
+    os.environ.clear()
+    os.environ.update(before)
+    gc.freeze()  # Or each rank's collector would walk, and so copy, all that is loaded.
+    gc.enable()
+
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Keepers are reaped as they exit.
+    requests = socket.socket(fileno=sys.stdin.fileno())
+    while os.getppid() == int(owner):
+        if not select.select([requests], [], [], 0.5)[0]:
+            continue
+        pipes: list[int] = []
+        with contextlib.suppress(ConnectionError):
+            pipes = list(socket.recv_fds(requests, 1, 2)[1])
+        if not pipes:
+            break
+        if os.fork() == 0:
+            os.setsid()
+            os.dup2(os.open(os.devnull, os.O_RDONLY), requests.detach())
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            keeper.keep(*pipes)
+        for pipe in pipes:
+            os.close(pipe)
+    os._exit(0)

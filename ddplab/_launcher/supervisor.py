@@ -1,0 +1,175 @@
+"""Runs one job from start to end, in the launching process."""
+
+import contextlib
+import shutil
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from ddplab._launcher import stacks, system
+from ddplab._launcher.channel import GONE, Channel, Message
+from ddplab._launcher.job import Folder, Job
+from ddplab._launcher.output import Output
+from ddplab._launcher.referee import Referee
+from ddplab._trace.files import EventReader
+from ddplab._trace.trace import Trace
+
+_TO_CLEAR_AWAY = 60.0
+
+
+class Progress(Protocol):
+    def output(self, rank: int, stream: int, text: str) -> None: ...
+
+    def tick(self, trace: Trace) -> None: ...
+
+
+@dataclass
+class Outcome:
+    trace: Trace
+    outputs: list[str]
+    results: list[object]
+
+
+class _KeeperLostError(RuntimeError):
+    pass
+
+
+def supervise(job: Job, progress: Progress, load_result: Callable[[Path], object]) -> Outcome:
+    """On an interrupt the outcome's trace says so, and the caller must raise it again."""
+    with _interrupts() as interrupted:
+        try:
+            return _Supervisor(job, progress, interrupted).run(load_result)
+        except _KeeperLostError:  # before any rank had started, so nothing runs twice
+            return _Supervisor(job, progress, interrupted).run(load_result)
+
+
+@contextlib.contextmanager
+def _interrupts() -> Iterator[threading.Event]:
+    """Turn the first Ctrl-C into a flag, so that it cannot tear the trace. The second raises."""
+    flag = threading.Event()
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield flag
+        return
+
+    def note(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        flag.set()
+
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield flag
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+class _Supervisor:
+    def __init__(self, job: Job, progress: Progress, interrupted: threading.Event) -> None:
+        self._job, self._progress, self._interrupted = job, progress, interrupted
+        self._trace = Trace(job.options.world_size)
+        self._outputs = [Output() for _ in self._trace.ranks]
+        self._readers: list[EventReader] = []
+        self._exits: list[Message] = []
+        self._folder: Folder | None = None
+        self._keeper = 0
+        self._pids: list[int] = []
+        self._channel = Channel(job)
+
+    def run(self, load_result: Callable[[Path], object]) -> Outcome:
+        results: list[object] = []
+        try:
+            self._watch()
+            self._trace.stopped_at = time.time()
+            if self._folder:
+                self._stop(self._folder)
+                if all(state.succeeded for state in self._trace.ranks):
+                    results = [load_result(self._folder.result(r)) for r in range(len(self._pids))]
+        finally:
+            for reader in self._readers:
+                reader.close()
+            self._channel.close(_TO_CLEAR_AWAY if self._folder else 0)
+        if self._interrupted.is_set():
+            self._trace.cutoff = "interrupt"
+        return Outcome(self._trace, [str(output) for output in self._outputs], results)
+
+    def _watch(self) -> None:
+        options = self._job.options
+        referee = Referee(self._trace, options, lambda rank: system.is_asleep(self._pids[rank]))
+        start = time.monotonic()
+        while not self._interrupted.is_set():
+            # Look often at first, when a run may be over at once. Later, leave ranks the cores.
+            is_behind = any(reader.is_behind for reader in self._readers)
+            self._listen(0 if is_behind else min(0.002 + (time.monotonic() - start) / 50, 0.02))
+            now, clock = time.monotonic(), time.time()
+            has_news = self._read_events()
+            self._progress.tick(self._trace)
+            if any(reader.is_behind for reader in self._readers):
+                clock = 0.0  # A wait that looks old may have ended in what is still unread.
+            if referee.is_over(now, clock, has_news):
+                return
+
+    def _listen(self, seconds: float) -> bool:
+        """Take the keeper's messages for a while. True once it has stopped the ranks."""
+        end = time.monotonic() + seconds
+        while message := self._channel.receive(max(end - time.monotonic(), 0)):
+            match message:
+                case ("output", rank, stream, data):
+                    self._progress.output(rank, stream, self._outputs[rank].add(stream, data))
+                case ("exit", *_):
+                    self._exits.append(message)
+                case ("started", folder, keeper, pids):
+                    self._folder, self._keeper, self._pids = folder, keeper, pids
+                    self._readers = [EventReader(folder.events(rank)) for rank in range(len(pids))]
+                case ("error", error):
+                    raise OSError(f"ddplab could not start the ranks: {error}")
+                case ("stopped",):
+                    return True
+                case _ if message is GONE:
+                    raise self._without_keeper()
+            if time.monotonic() > end + 0.02:
+                break
+        return False
+
+    def _read_events(self) -> bool:
+        has_news = False
+        for rank, reader in enumerate(self._readers):
+            events = reader.read()
+            self._trace.add(rank, events)
+            has_news |= bool(events)
+        if self._exits and not any(reader.is_behind for reader in self._readers):
+            self._note_exits()  # only now, after the last events of those ranks
+            has_news = True
+        return has_news
+
+    def _note_exits(self) -> None:
+        for _, rank, code, when in self._exits:
+            self._trace.ranks[rank].exited(code, when)
+        self._exits.clear()
+
+    def _stop(self, folder: Folder) -> None:
+        ranks = self._trace.ranks
+        running = {r: self._pids[r] for r, s in enumerate(ranks) if not (s.is_over or s.waits)}
+        stacks.request(folder, running)
+        while running and self._read_events() and any(r.is_behind for r in self._readers):
+            pass
+        self._channel.send(("stop", [rank for rank, state in enumerate(ranks) if state.is_over]))
+        while not self._listen(1.0):
+            pass
+        self._note_exits()
+        for rank, state in enumerate(ranks):
+            if rank in running or state.exit_code:
+                state.stood = stacks.read(folder, rank, self._job.sources, crashed=state.is_over)
+
+    def _without_keeper(self) -> RuntimeError:
+        if self._folder is None:
+            return _KeeperLostError(
+                "ddplab's helper process died before it had started any rank. "
+                "Check that `import torch` works in a new interpreter."
+            )
+        system.kill_group(self._keeper)
+        shutil.rmtree(self._folder.path, ignore_errors=True)
+        return RuntimeError("The process that keeps the ranks was killed, so they were ended too.")

@@ -1,0 +1,88 @@
+"""Everything that differs between Linux, macOS and Windows. Only Linux has been run."""
+
+import contextlib
+import ctypes
+import faulthandler
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+IS_LINUX = sys.platform == "linux"
+CAN_FORK = IS_LINUX  # safely, with torch loaded
+
+# A process that has not registered for this signal ignores it, and few programs use it.
+_STACK_SIGNAL: int | None = getattr(signal, "SIGURG", None)
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def detached() -> dict[str, Any]:
+    """Popen options for a process that Ctrl-C, or the death of our group, does not reach."""
+    if sys.platform == "win32":
+        return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    return {"start_new_session": True}
+
+
+def loopback_interface() -> str | None:
+    """Gloo listens on the host name's address unless it is given an interface."""
+    names = {name for _, name in socket.if_nameindex()}
+    return next((name for name in ("lo", "lo0") if name in names), None)
+
+
+def adopt_orphans() -> None:
+    """Become the parent of whatever a dead rank leaves behind, so that we can find it."""
+    if IS_LINUX:
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def may_have_descendants() -> bool:
+    """A shortcut past reading the whole process table. Call it once the ranks are reaped."""
+    try:
+        while IS_LINUX and os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return False
+    return True
+
+
+def kill_group(leader: int) -> None:
+    """Kill the process group of a keeper that we started."""
+    if sys.platform != "win32":
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(leader, signal.SIGKILL)
+
+
+def is_asleep(pid: int) -> bool:
+    """False if any thread of the process is running or wants to. True where we cannot tell."""
+    if not IS_LINUX:
+        return True
+    try:
+        tasks = Path(f"/proc/{pid}/task").iterdir()
+        states = [(task / "stat").read_bytes().rpartition(b")")[2][1:2] for task in tasks]
+    except OSError:
+        return False
+    return set(states) == {b"S"}
+
+
+def dump_stack_on_request(file: int) -> None:
+    """faulthandler needs no thread and no GIL, so it answers even in a deadlock."""
+    if _STACK_SIGNAL is not None:
+        faulthandler.register(_STACK_SIGNAL, file, all_threads=True)
+
+
+def request_stack(pid: int) -> bool:
+    if _STACK_SIGNAL is None:
+        return False
+    try:
+        os.kill(pid, _STACK_SIGNAL)
+    except ProcessLookupError:
+        return False
+    return True
+
+
+def flush_c_streams() -> None:
+    if sys.platform != "win32":
+        ctypes.CDLL(None).fflush(None)

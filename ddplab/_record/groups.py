@@ -1,0 +1,93 @@
+"""Group creation, which does not pass torch's dispatcher and needs a hook of its own."""
+
+import ctypes
+import functools
+import inspect
+import sys
+import zlib
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from ddplab._record.recorder import Arguments, Recorder
+from ddplab._trace.events import Group
+
+
+class Groups:
+    """Gives each group a name that is the same on every rank."""
+
+    def __init__(self, recorder: Recorder, timeout: timedelta) -> None:
+        self.is_start_up = False  # set while the launcher makes the default group itself
+        self._recorder = recorder
+        self._timeout = timeout  # for groups to which the program gives none
+        self._known: dict[dist.ProcessGroup, Group | None] = {}
+        self._generation = 0  # of the default group, which a program may destroy and make again
+        self._world = ""
+
+    def find(self, handle: dist.ProcessGroup) -> Group | None:
+        try:
+            return self._known[handle]
+        except KeyError:
+            pass
+        try:  # made some other way, as by split_group
+            group = self._declare(handle.group_name, dist.get_process_group_ranks(handle), "")
+        except (KeyError, RuntimeError, ValueError):
+            group = None
+        self._known[handle] = group
+        return group
+
+    def install(self) -> None:
+        # Private, but init_process_group and new_group both end in it, however they were imported.
+        original = c10d._new_process_group_helper
+        signature = inspect.signature(original)
+
+        @functools.wraps(original)
+        def helper(*args: Any, **kwargs: Any) -> Any:
+            if not self._recorder.is_on:
+                return original(*args, **kwargs)
+            return self._create(original, signature.bind(*args, **kwargs).arguments)
+
+        c10d._new_process_group_helper = helper
+
+    def _create(self, original: Any, given: dict[str, Any]) -> Any:
+        name, ranks = given["group_name"], given["global_ranks_in_group"]
+        is_default = not ranks
+        if is_default:
+            self._generation += 1
+            group = self._declare(name, range(given["group_size"]), "")
+            self._world = group.name
+        else:  # With use_local_synchronization the name is a hash, and only members take part.
+            is_counted = name == str(c10d._world.group_count - 1)
+            group = self._declare(name, ranks, self._world if is_counted else "")
+
+        has_no_timeout = given.get("timeout") == c10d._get_default_timeout(given["backend"])
+        if has_no_timeout and not is_default:  # Waiting for the default group is start-up.
+            given["timeout"] = self._timeout
+        create = functools.partial(original, **given)
+        if self.is_start_up:
+            handle, store = create()
+        else:
+            op = "init_process_group" if is_default else "new_group"
+            place, continues = self._recorder.place(sys._getframe(), in_backward=False)
+            thread = self._recorder.thread()
+            arguments = Arguments(op, group.name)
+            self._recorder.begin(arguments, place, place.name, continues, thread, blocks=True)
+            handle, store = self._recorder.until_done(thread, create)
+
+        if isinstance(handle, dist.ProcessGroup):
+            self._known[handle] = group
+            # Never freed, not even at exit. Freeing a DDP model after its group can deadlock,
+            # and a finished rank must keep its connections so that its peers really block.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(handle))
+            if has_no_timeout and is_default:
+                handle.set_timeout(self._timeout)
+        return handle, store
+
+    def _declare(self, name: str, ranks: Sequence[int], parent: str) -> Group:
+        digest = zlib.crc32(repr(list(ranks)).encode())
+        group = Group(f"{self._generation}/{name}/{digest:x}", tuple(ranks), parent)
+        self._recorder.write(group)
+        return group

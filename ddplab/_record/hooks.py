@@ -1,0 +1,150 @@
+"""Installs the hooks. A Python kernel for each c10d operator sees every call, DDP's too.
+
+Patching `dist.all_reduce` would miss the calls that DDP makes from C++. Everything passes
+torch's dispatcher, though, where a kernel at the BackendSelect key runs just before gloo's.
+"""
+
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ddplab._record.groups import Groups
+from ddplab._record.operators import OPERATORS, Operator, dtype_and_shape, first_tensor, pieces
+from ddplab._record.recorder import Arguments, Recorder
+from ddplab._record.waits import Pending, Waits
+from ddplab._trace.events import Group, Refused
+
+_KEY = "BackendSelect"
+_BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+_NO_TIMEOUT_MS = 30 * 60 * 1000  # what torch passes where the program gave none
+_libraries: list[torch.library.Library] = []  # a library's kernels go when it is freed
+
+
+def install(recorder: Recorder, timeout: timedelta) -> Groups:
+    """Record from now on. `timeout` is for groups to which the program gives none."""
+    groups, waits = Groups(recorder, timeout), Waits(recorder)
+    groups.install()
+    for wrapper in waits.install():
+        _never_compile(wrapper)
+    for name, operator in OPERATORS.items():
+        if packet := getattr(torch.ops.c10d, name, None):
+            _register(packet.default, _kernel(packet.default, operator, recorder, groups, waits))
+
+    wait_tensor = torch.ops._c10d_functional.wait_tensor.default
+
+    def waiting_kernel(keys: Any, tensor: torch.Tensor) -> torch.Tensor:
+        return waits.wait_tensor(lambda: wait_tensor.redispatch(keys & _BELOW, tensor), tensor)
+
+    _register(wait_tensor, waiting_kernel)
+    _follow_threads(recorder)
+    if hasattr(os, "register_at_fork"):  # A DataLoader worker is not the rank.
+        os.register_at_fork(after_in_child=lambda: setattr(recorder, "is_on", False))
+    return groups
+
+
+def _register(overload: Any, kernel: Callable[..., Any]) -> None:
+    _never_compile(kernel)
+    library = torch.library.Library(overload.namespace, "IMPL")
+    library.impl(overload, kernel, _KEY, with_keyset=True)
+    _libraries.append(library)
+
+
+def _never_compile(function: Callable[..., Any]) -> None:
+    """As torch.compiler.disable, which would cost each new interpreter seconds of imports."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def _kernel(
+    overload: Any, operator: Operator, recorder: Recorder, groups: Groups, waits: Waits
+) -> Callable[..., Any]:
+    names = [argument.name for argument in overload._schema.arguments]
+    redispatch = overload.redispatch
+    returns_work = bool(overload._schema.returns)  # monitored_barrier blocks, and returns nothing
+
+    def kernel(keys: Any, *args: Any) -> Any:
+        given = dict(zip(names, args, strict=False))  # Trailing defaults are left out.
+        group = groups.find(dist.ProcessGroup.unbox(given["process_group"]))
+        if group is None or not recorder.is_on or keys.has(torch._C.DispatchKey.Meta):
+            return redispatch(keys & _BELOW, *args)
+
+        task = torch._C._current_graph_task_id()
+        in_backward = task != -1
+        place, continues = recorder.place(sys._getframe().f_back, in_backward)
+        thread = recorder.thread(in_backward)
+        is_async = given.get("async_op", True) and returns_work and not place.waited_in_cpp
+        name = place.name
+        if in_backward:
+            is_gradient = is_async and operator.op == "all_reduce"
+            name = "gradient {op} in backward()" if is_gradient else "{op} in backward()"
+        arguments = _arguments(operator, given, group)
+        call = recorder.begin(arguments, place, name, continues, thread, blocks=not is_async)
+        if not returns_work:
+            return recorder.until_done(thread, redispatch, keys & _BELOW, *args)
+        try:
+            result = redispatch(keys & _BELOW, *args)
+        except Exception:
+            recorder.write(Refused(call, thread))
+            raise
+
+        # The call has only been queued. The caller of a synchronous one is about to wait for it,
+        # so we may as well. A backend that orders such calls on a GPU stream gives no handle.
+        work = dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
+        if not is_async:
+            recorder.until_done(thread, bool if work is None else waits.plain_wait, work)
+        elif work is not None:
+            from_anyone = operator.op == "recv" and arguments.peer is None
+            pending = Pending(call, group.ranks if from_anyone else ())
+            waits.expect(pending, work, first_tensor(args[0]))
+            if in_backward and operator.op not in ("send", "recv"):
+                waits.expect_after_backward(call, task)
+        return result
+
+    return kernel
+
+
+def _arguments(operator: Operator, given: dict[str, Any], group: Group) -> Arguments:
+    dtype, shape = dtype_and_shape(given[operator.tensor]) if operator.tensor else (None, ())
+    peer = given.get("root_rank", given.get("dst", given.get("src")))
+    reduce = given.get("reduce_op")
+    members = len(group.ranks)
+    return Arguments(
+        operator.op,
+        group.name,
+        dtype,
+        shape,
+        group.ranks[peer] if peer is not None and 0 <= peer < members else peer,
+        None if reduce is None else reduce.op(),
+        given.get("tag", 0),
+        pieces(given, operator.sends, members),
+        pieces(given, operator.expects, members),
+        0 < given.get("timeout", 0) < _NO_TIMEOUT_MS,
+    )
+
+
+def _follow_threads(recorder: Recorder) -> None:
+    """A rank is not stuck while another of its threads could still send."""
+    thread: Any = threading.Thread
+    original = thread._bootstrap_inner  # private; start() returns only once it has begun
+
+    @functools.wraps(original)
+    def bootstrap(self: threading.Thread) -> None:
+        if not recorder.is_on:  # After a fork, the recorder's lock may be held for ever.
+            original(self)
+            return
+        recorder.thread_started(threading.get_ident(), self.daemon)
+        try:
+            original(self)
+        finally:
+            if recorder.is_on:
+                recorder.thread_ended(threading.get_ident())
+
+    thread._bootstrap_inner = bootstrap

@@ -1,0 +1,69 @@
+"""How to read the arguments of each operator that torch.distributed dispatches."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Operator(NamedTuple):
+    op: str  # the name in torch.distributed
+    tensor: str | None = None  # the argument whose shape the ranks must agree on
+    sends: str | None = None  # the argument that holds a piece for each member
+    expects: str | None = None  # the argument that takes a piece from each member
+
+
+# The keys and argument names are those of torch's "c10d::" operators, which are private.
+OPERATORS = {
+    "allreduce_": Operator("all_reduce", "tensors"),
+    "allreduce_coalesced_": Operator("all_reduce_coalesced", "tensors"),
+    "broadcast_": Operator("broadcast", "tensors"),
+    "reduce_": Operator("reduce", "tensors"),
+    "allgather_": Operator("all_gather", "input_tensors", expects="output_tensors"),
+    "_allgather_base_": Operator("all_gather_into_tensor", "input_tensor"),
+    "allgather_coalesced_": Operator("all_gather_coalesced", "input_list"),
+    "allgather_into_tensor_coalesced_": Operator("all_gather_coalesced", "inputs"),
+    "gather_": Operator("gather", "input_tensors"),
+    "scatter_": Operator("scatter", "output_tensors"),
+    "reduce_scatter_": Operator("reduce_scatter", "output_tensors", sends="input_tensors"),
+    "_reduce_scatter_base_": Operator("reduce_scatter_tensor", "output_tensor"),
+    "reduce_scatter_tensor_coalesced_": Operator("reduce_scatter_coalesced", "outputs"),
+    "alltoall_": Operator("all_to_all", "input_tensors", "input_tensors", "output_tensors"),
+    "alltoall_base_": Operator("all_to_all_single", "input", "input", "output"),
+    "barrier": Operator("barrier"),
+    "monitored_barrier_": Operator("monitored_barrier"),
+    "send": Operator("send", "tensors"),
+    "recv_": Operator("recv", "tensors"),
+    "recv_any_source_": Operator("recv", "tensors"),
+}
+
+REDUCE_OPS = {
+    op.value: name for name, op in torch.distributed.ReduceOp.RedOpType.__members__.items()
+}
+
+
+def dtype_and_shape(value: torch.Tensor | list[torch.Tensor]) -> tuple[Any, tuple[int, ...]]:
+    if not isinstance(value, list):
+        return value.dtype, value.shape
+    if len(value) == 1:
+        return value[0].dtype, value[0].shape
+    return (value[0].dtype, (sum(t.numel() for t in value),)) if value else (None, ())
+
+
+def pieces(given: dict[str, Any], name: str | None, members: int) -> tuple[int, ...]:
+    """How many elements the argument `name` holds for each member of the group."""
+    if name is None:
+        return ()
+    value = given[name]
+    if isinstance(value, list):
+        tensors = value[0] if value and isinstance(value[0], list) else value
+        return tuple(tensor.numel() for tensor in tensors)
+    rows = given[f"{name}_split_sizes"]
+    if not rows:
+        return (value.numel() // members,) * members
+    return tuple(count * value.shape[1:].numel() for count in rows)
+
+
+def first_tensor(value: Any) -> torch.Tensor | None:
+    while isinstance(value, list) and value:
+        value = value[0]
+    return value if isinstance(value, torch.Tensor) else None

@@ -1,0 +1,1 @@
+"""The data that every other part shares: events, the trace they add up to, and findings."""

@@ -1,0 +1,150 @@
+"""What a rank writes down: one JSON line an event, in a file of its own.
+
+A rank describes each distinct call once (`Define`). After that, making the call costs two
+short lines (`Begin`, `Done`). Calls are numbered by the order of their `Begin` lines.
+"""
+
+import math
+from typing import Literal
+
+from msgspec import Struct
+
+MAIN_THREAD = 0
+
+
+class Frame(Struct, frozen=True, omit_defaults=True):
+    """A line of the user's program."""
+
+    file: str
+    line: int
+    function: str = ""
+    source: str = ""
+
+
+Stack = tuple[Frame, ...]  # the user's frames only, innermost first
+
+
+class Block(Struct, frozen=True, array_like=True):
+    """A loop, or one arm of a branch, that encloses a call."""
+
+    kind: Literal["loop", "branch"]
+    line: int
+    arm: int = 0
+
+
+class Error(Struct, frozen=True):
+    """An exception, and where it was raised."""
+
+    type: str
+    message: str
+    stack: Stack = ()
+
+    def __str__(self) -> str:
+        return f"{self.type}: {self.message}" if self.message else self.type
+
+
+class Call(Struct, frozen=True, omit_defaults=True):
+    """All that we know of a call, except when it was made. Ranks are global ranks."""
+
+    op: str  # "all_reduce"
+    group: str
+    name: str = ""  # what a reader calls it: "gradient all_reduce in backward()"
+    stack: Stack = ()
+    blocks: tuple[tuple[Block, ...], ...] = ()  # for each frame, outermost block first
+    dtype: str = ""
+    shape: tuple[int, ...] = ()
+    peer: int | None = None  # the root, or the other end of a send or receive
+    reduce: str = ""
+    tag: int = 0
+    sends: tuple[int, ...] = ()  # elements for each member, where the shape does not say
+    expects: tuple[int, ...] = ()  # elements from each member, likewise
+    handling: Error | None = None  # the exception that was propagating
+    continues: bool = False  # not the first call of this pass through the user's line
+    bounded: bool = False  # the program gave this call a timeout of its own
+    refused: bool = False  # torch rejected the arguments, so no peer saw the call
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_p2p(self) -> bool:
+        return self.op in ("send", "recv")
+
+    @property
+    def creates_group(self) -> bool:
+        return self.op in ("new_group", "init_process_group")
+
+
+class _Event(Struct, array_like=True, tag=str.lower, gc=False):
+    pass
+
+
+class Started(_Event):
+    """The user's code is about to load or to run."""
+
+    time: float
+
+
+class Group(_Event):
+    name: str
+    ranks: tuple[int, ...]
+    parent: str = ""  # the group whose ranks must all take part in creating this one
+
+
+class Define(_Event):
+    id: int
+    call: Call
+
+
+class Begin(_Event):
+    """Written before the call starts, so that it survives a rank that never comes back."""
+
+    id: int
+    time: float
+    thread: int
+    blocking: bool
+
+
+class Wait(_Event):
+    """A thread starts to wait for asynchronous calls."""
+
+    calls: tuple[int, ...]
+    time: float
+    thread: int
+    bounded: bool = False
+
+
+class Done(_Event):
+    """The thread's wait is over."""
+
+    time: float
+    thread: int
+    failed: bool = False
+    source: int | None = None  # who sent, for a receive from any rank
+
+
+class Refused(_Event):
+    call: int
+    thread: int
+
+
+class Threads(_Event):
+    """The living threads, beside the main one, that may yet make a call."""
+
+    helpers: tuple[int, ...]
+    daemons: tuple[int, ...]
+
+
+class Raised(_Event):
+    time: float
+    error: Error
+
+
+class Finished(_Event):
+    """The program is over, its threads and atexit handlers too."""
+
+    time: float
+
+
+Event = Started | Group | Define | Begin | Wait | Done | Refused | Threads | Raised | Finished

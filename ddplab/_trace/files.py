@@ -1,0 +1,122 @@
+"""Reading a rank's event file as it grows, and saving and loading a whole run."""
+
+import os
+import sys
+import uuid
+from array import array
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ddplab._trace.events import Call, Event, Group
+from ddplab._trace.findings import Finding, Status
+from ddplab._trace.trace import Cutoff, Rank, Trace
+
+FORMAT = 1
+_CHUNK = 1 << 18
+_events = msgspec.json.Decoder(Event)
+
+
+class EventReader:
+    """Follows a file that a rank appends to. Half a line is kept until the rest comes."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = open(path, "rb", buffering=0)  # noqa: SIM115
+        self._rest = b""
+        self.is_behind = False
+
+    def read(self) -> list[Event]:
+        data = self._file.read(_CHUNK)
+        self.is_behind = len(data) == _CHUNK
+        lines, _, self._rest = (self._rest + data).rpartition(b"\n")
+        return _events.decode_lines(lines)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class _Header(msgspec.Struct):
+    format: int
+
+
+class _Saved(_Header):
+    status: Status
+    world_size: int
+    findings: list[Finding]
+    outputs: list[str]
+    calls: list[Call]
+    groups: list[Group]
+    ranks: list[Rank]
+    cutoff: Cutoff | None
+    limit: float | None
+    stopped_at: float
+
+
+def save(
+    path: Path, status: Status, findings: list[Finding], outputs: list[str], trace: Trace
+) -> None:
+    saved = _Saved(
+        format=FORMAT,
+        status=status,
+        world_size=len(trace.ranks),
+        findings=findings,
+        outputs=outputs,
+        calls=trace.calls,
+        groups=list(trace.groups.values()),
+        ranks=trace.ranks,
+        cutoff=trace.cutoff,
+        limit=trace.limit,
+        stopped_at=trace.stopped_at,
+    )
+    # Through a second file, so that a full disk does not destroy an earlier save.
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        partial.write_bytes(msgspec.json.encode(saved, enc_hook=_encode_array))
+        os.replace(partial, path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def load(path: Path) -> tuple[Status, list[Finding], list[str], Trace]:
+    data = path.read_bytes()
+    try:
+        text = data.decode("utf-8-sig")
+        version = msgspec.json.decode(text, type=_Header).format
+        if version == FORMAT:
+            saved = msgspec.json.decode(text, type=_Saved, dec_hook=_decode_array)
+            return saved.status, saved.findings, saved.outputs, _trace_of(saved)
+    except (msgspec.DecodeError, ValueError, LookupError) as error:
+        raise ValueError(f"{path} is not a file that Run.save() wrote: {error}") from None
+    raise ValueError(f"{path} has format {version}, and this ddplab reads {FORMAT}: upgrade it.")
+
+
+def _trace_of(saved: _Saved) -> Trace:
+    if not len(saved.ranks) == len(saved.outputs) == saved.world_size:
+        raise ValueError("some ranks are missing")
+    if any(len({len(r.ids), len(r.began), len(r.waited), len(r.ended)}) > 1 for r in saved.ranks):
+        raise ValueError("some times are missing")
+    trace = Trace(saved.world_size)
+    trace.calls, trace.ranks = saved.calls, saved.ranks
+    trace.groups = {group.name: group for group in saved.groups}
+    trace.cutoff, trace.limit, trace.stopped_at = saved.cutoff, saved.limit, saved.stopped_at
+    trace.rebuild()
+    return trace
+
+
+def _little_endian(values: "array[Any]") -> "array[Any]":
+    if sys.byteorder == "big":
+        values = values[:]
+        values.byteswap()
+    return values
+
+
+def _encode_array(values: "array[Any]") -> tuple[str, bytes]:
+    return values.typecode, _little_endian(values).tobytes()
+
+
+def _decode_array(_: type, encoded: object) -> "array[Any]":
+    typecode, data = msgspec.convert(encoded, tuple[str, bytes])
+    return _little_endian(array(typecode, data))

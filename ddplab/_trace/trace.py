@@ -1,0 +1,214 @@
+"""The state that events add up to. A call costs 24 bytes, so that millions of them fit."""
+
+import bisect
+import math
+from array import array
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from ddplab._trace import events as ev
+from ddplab._trace.events import Call, Error, Group, Stack
+
+if TYPE_CHECKING:
+    Ints = array[int]
+    Floats = array[float]
+else:
+    Ints = Floats = array
+
+Cutoff = Literal["timeout", "deadline", "interrupt"]
+
+
+class Stream(NamedTuple):
+    """Calls that pair up by order: the n-th of each member meets the n-th of the others."""
+
+    kind: Literal["collectives", "creations", "messages", "any-source"]
+    group: str
+    source: int = -1
+    target: int = -1
+    tag: int = 0
+
+
+class Waiting(Struct, frozen=True, gc=False):
+    calls: tuple[int, ...]
+    since: float
+    bounded: bool = False
+
+
+class Rank(Struct):
+    """One rank's history. The four arrays have an entry for each call, in order."""
+
+    ids: Ints = field(default_factory=lambda: array("I"))  # into Trace.calls
+    began: Floats = field(default_factory=lambda: array("d"))  # seconds since the epoch
+    waited: Floats = field(default_factory=lambda: array("f"))  # after `began`; NaN: never
+    ended: Floats = field(default_factory=lambda: array("f"))  # likewise
+    waits: dict[int, Waiting] = {}  # by thread
+    broken: Waiting | None = None  # the wait that raised, unless the rank has carried on
+    helpers: tuple[int, ...] = ()
+    daemons: tuple[int, ...] = ()
+    started: float | None = None
+    error: Error | None = None
+    exit_code: int | None = None  # only of a process that went by itself; negative: a signal
+    failed_at: float | None = None
+    finished_at: float | None = None
+    stood: Stack = ()  # where it was when it crashed, or when the run was cut off
+
+    @property
+    def is_over(self) -> bool:
+        return self.finished_at is not None
+
+    @property
+    def succeeded(self) -> bool:
+        return self.is_over and self.failed_at is None
+
+    def exited(self, code: int, time: float) -> None:
+        """The process is gone, and not by our hand."""
+        if not self.is_over:
+            self.exit_code, self.finished_at = code, time
+            if code != 0 and self.failed_at is None:
+                self.failed_at = time
+
+
+class Trace:
+    def __init__(self, world_size: int) -> None:
+        self.ranks = [Rank() for _ in range(world_size)]
+        self.calls: list[Call] = []  # distinct calls; equal calls share an id across ranks
+        self.groups: dict[str, Group] = {}
+        self.streams: dict[Stream, dict[int, Ints]] = {}  # each rank's call numbers
+        self.cutoff: Cutoff | None = None  # what ended the run early
+        self.limit: float | None = None  # the timeout or deadline that did, in seconds
+        self.stopped_at = 0.0
+        self._ids: dict[Call, int] = {}
+        self._defined: list[dict[int, tuple[int, list[Ints]]]] = [{} for _ in self.ranks]
+
+    def call(self, rank: int, index: int) -> Call:
+        return self.calls[self.ranks[rank].ids[index]]
+
+    def members(self, stream: Stream) -> tuple[int, ...]:
+        if stream.kind == "messages":
+            return (stream.source, stream.target)
+        return self.groups[stream.group].ranks
+
+    def sequence(self, stream: Stream, rank: int) -> Ints:
+        return self.streams.get(stream, {}).get(rank) or array("I")
+
+    def locate(self, rank: int, index: int) -> tuple[Stream, int] | None:
+        """The stream in which a call waits for its peers, and its position there."""
+        for stream in self._streams_of(rank, self.call(rank, index)):
+            return stream, bisect.bisect_left(self.sequence(stream, rank), index)
+        return None
+
+    def meeting(self, stream: Stream, position: int) -> dict[int, int]:
+        """The call number of each rank that has reached this position."""
+        sequences = sorted(self.streams[stream].items())
+        return {rank: calls[position] for rank, calls in sequences if position < len(calls)}
+
+    def add(self, rank: int, events: Iterable[ev.Event]) -> None:
+        state, defined = self.ranks[rank], self._defined[rank]
+        for event in events:
+            if type(event) is ev.Begin:
+                call_id, sequences = defined[event.id]
+                index = len(state.ids)
+                for sequence in sequences:
+                    sequence.append(index)
+                state.ids.append(call_id)
+                state.began.append(event.time)
+                state.waited.append(0.0 if event.blocking else math.nan)
+                state.ended.append(math.nan)
+                if state.failed_at is None:
+                    state.broken = None
+                if event.blocking:
+                    bounded = self.calls[call_id].bounded
+                    state.waits[event.thread] = Waiting((index,), event.time, bounded)
+                else:
+                    state.waits.pop(event.thread, None)
+            elif type(event) is ev.Done:
+                self._done(rank, event)
+            else:
+                self._add_rare(rank, event)
+
+    def rebuild(self) -> None:
+        """Derive the streams from `ranks`, `calls` and `groups`, as after loading."""
+        for rank, state in enumerate(self.ranks):
+            sequences = {i: self._sequences_of(rank, self.calls[i]) for i in set(state.ids)}
+            for index, call_id in enumerate(state.ids):
+                for sequence in sequences[call_id]:
+                    sequence.append(index)
+
+    def _done(self, rank: int, event: ev.Done) -> None:
+        state = self.ranks[rank]
+        if waiting := state.waits.pop(event.thread, None):
+            for index in waiting.calls:
+                state.ended[index] = event.time - state.began[index]
+                if event.source is not None:
+                    self._amend(rank, index, peer=event.source)
+            if event.failed and state.failed_at is None:
+                state.broken = waiting
+
+    def _add_rare(self, rank: int, event: ev.Event) -> None:
+        state = self.ranks[rank]
+        match event:
+            case ev.Wait(calls, time, thread, bounded):
+                state.waits[thread] = Waiting(calls, time, bounded)
+                for index in calls:
+                    state.waited[index], state.ended[index] = time - state.began[index], math.nan
+            case ev.Define(local_id, call):
+                self._defined[rank][local_id] = self._intern(call), self._sequences_of(rank, call)
+            case ev.Group():
+                self.groups.setdefault(event.name, event)
+            case ev.Refused(index, thread):
+                state.waits.pop(thread, None)
+                state.ended[index] = 0.0
+                state.broken = Waiting((index,), state.began[index])
+                self._amend(rank, index, refused=True)
+            case ev.Threads(helpers, daemons):
+                state.helpers, state.daemons = helpers, daemons
+            case ev.Started(time):
+                state.started = time
+            case ev.Raised(time, error):
+                state.error, state.failed_at = error, time
+                state.broken = state.waits.pop(ev.MAIN_THREAD, state.broken)
+                # A refusal that ends the rank counts after all: its peers' calls may explain it.
+                for index in state.broken.calls if state.broken else ():
+                    self._amend(rank, index, refused=False)
+            case ev.Finished(time):
+                state.finished_at = time
+                state.waits.clear()
+
+    def _intern(self, call: Call) -> int:
+        call_id = self._ids.setdefault(call, len(self.calls))
+        if call_id == len(self.calls):
+            self.calls.append(call)
+        return call_id
+
+    def _amend(self, rank: int, index: int, **changes: object) -> None:
+        """Change what we know of a call, which may move it to another stream."""
+        before = self.call(rank, index)
+        after = replace(before, **changes)
+        for sequence in self._sequences_of(rank, before):
+            del sequence[bisect.bisect_left(sequence, index)]
+        self.ranks[rank].ids[index] = self._intern(after)
+        for sequence in self._sequences_of(rank, after):
+            bisect.insort(sequence, index)
+
+    def _sequences_of(self, rank: int, call: Call) -> list[Ints]:
+        by_rank = (self.streams.setdefault(s, {}) for s in self._streams_of(rank, call))
+        return [sequences.setdefault(rank, array("I")) for sequences in by_rank]
+
+    def _streams_of(self, rank: int, call: Call) -> list[Stream]:
+        if call.refused:
+            return []
+        if call.is_p2p:
+            if call.peer is None:
+                return [Stream("any-source", call.group, target=rank, tag=call.tag)]
+            ends = (rank, call.peer) if call.op == "send" else (call.peer, rank)
+            return [Stream("messages", call.group, *ends, call.tag)]
+        # Creating a group is the first collective of its members. It also takes a turn among
+        # the creations of the parent group, because torch names groups by counting them.
+        group = self.groups[call.group]
+        streams = [Stream("collectives", call.group)] if rank in group.ranks else []
+        if call.creates_group and group.parent:
+            streams.append(Stream("creations", group.parent))
+        return streams

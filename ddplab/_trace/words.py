@@ -1,0 +1,97 @@
+"""English for ranks, counts, places and arguments, shared by findings and pictures."""
+
+import itertools
+import os
+import signal
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
+
+from ddplab._trace.events import Call, Frame
+from ddplab._trace.trace import Rank, Trace
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+def group_by(members: Iterable[int], key: Callable[[int], Key]) -> dict[Key, list[int]]:
+    """Ranks that have something in common, so that a sentence can name them together."""
+    groups: dict[Key, list[int]] = {}
+    for rank in sorted(members):
+        groups.setdefault(key(rank), []).append(rank)
+    return groups
+
+
+def listing(parts: Sequence[str]) -> str:
+    return " and ".join([", ".join(parts[:-1]), parts[-1]]) if len(parts) > 1 else "".join(parts)
+
+
+def ranks(members: Iterable[int], *, short: bool = False) -> str:
+    """ "rank 0", "ranks 1 and 2", "ranks 0 and 4-31"; if short, "ranks 1, 2"."""
+    ordered = sorted(members)
+    parts: list[str] = []
+    for _, pairs in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
+        run = [str(rank) for _, rank in pairs]
+        parts += [f"{run[0]}-{run[-1]}"] if len(run) > 3 else run
+    noun = "rank" if len(ordered) == 1 else "ranks"
+    return f"{noun} {', '.join(parts) if short else listing(parts)}"
+
+
+def agree(members: Sequence[int], verb: str) -> str:
+    """The form of a verb that goes with these ranks: "waits" or "wait"."""
+    if len(members) != 1:
+        return verb
+    return {"are": "is", "have": "has", "pass": "passes"}.get(verb, verb + "s")
+
+
+def ranks_do(members: Sequence[int], verb: str) -> str:
+    return f"{ranks(members)} {agree(members, verb)}"
+
+
+def times(count: int) -> str:
+    return {0: "never", 1: "once", 2: "twice"}.get(count, f"{count:,} times")
+
+
+def place(frame: Frame, *, with_file: bool = False) -> str:
+    if not with_file:
+        return f"line {frame.line}"
+    return f"{os.path.basename(frame.file)}, line {frame.line}"
+
+
+def at_line(stack: Sequence[Frame]) -> str:
+    return f" ({place(stack[0])})" if stack else ""
+
+
+def tensor(call: Call) -> str:
+    return f"{call.dtype}[{', '.join(map(str, call.shape))}]" if call.dtype else ""
+
+
+def arguments(trace: Trace, call: Call) -> str:
+    """ "float32[4], MAX, root 0": what the call was given, without the defaults."""
+    parts = [tensor(call), call.reduce if call.reduce != "SUM" else ""]
+    if call.is_p2p:
+        peer = "any rank" if call.peer is None else f"rank {call.peer}"
+        parts += [f"{'to' if call.op == 'send' else 'from'} {peer}"]
+        parts += [f"tag {call.tag}" if call.tag else ""]
+    elif call.peer is not None:
+        parts += [f"root {call.peer}"]
+    members = trace.groups[call.group].ranks
+    if call.op == "new_group" or len(members) < len(trace.ranks):
+        parts += [f"group of {ranks(members, short=True)}"]
+    return ", ".join(filter(None, parts))
+
+
+def failure(state: Rank) -> str:
+    """ "raised KeyError", "was killed by SIGKILL" or "exited with status 3"."""
+    if state.error:
+        if state.error.type == "SystemExit":
+            return f"exited with status {state.error.message}"
+        return f"raised {state.error.type}"
+    code = state.exit_code or 0
+    if -code in set(signal.Signals):
+        return f"was killed by {signal.Signals(-code).name}"
+    return f"exited with status {code}"
+
+
+def seconds(value: float) -> str:
+    if value < 0.9995:
+        return f"{value * 1000:.2g} ms" if value < 0.01 else f"{value * 1000:.0f} ms"
+    return f"{value:.1f} s" if value < 100 else f"{value:,.0f} s"

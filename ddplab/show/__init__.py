@@ -1,0 +1,1 @@
+"""Draws data as text, HTML and matplotlib figures. Nothing here starts or reads a process."""

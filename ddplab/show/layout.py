@@ -1,0 +1,128 @@
+"""Which calls a timeline shows, and in what order. Repeats are folded away."""
+
+import contextlib
+import itertools
+import math
+from bisect import bisect_right
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from ddplab._diagnose.agreement import difference, same_operation
+from ddplab._diagnose.waits import is_fallout, open_waits
+from ddplab._trace import words
+from ddplab._trace.trace import Stream, Trace
+
+_REPEATS_SHOWN = 2
+
+
+@dataclass
+class Meeting:
+    """Calls that paired up."""
+
+    time: float  # when the last rank arrived
+    calls: dict[int, int]
+    label: str
+    place: str
+    is_sound: bool
+    sender: int | None = None
+
+
+@dataclass
+class Fold:
+    count: int  # the most calls that it hides in one lane
+
+
+class Ending(NamedTuple):
+    kind: Literal["finished", "failed", "blocked", "running"]
+    time: float
+    text: str
+
+
+def endings(trace: Trace) -> list[Ending]:
+    return [_ending(trace, rank) for rank in range(len(trace.ranks))]
+
+
+def _ending(trace: Trace, rank: int) -> Ending:
+    state = trace.ranks[rank]
+    for waiting in open_waits(state, final=True):
+        call = trace.call(rank, waiting.calls[0])
+        verb = "gave up" if is_fallout(state) else "waiting"
+        return Ending("blocked", waiting.since, f"{verb} in {call.name}{words.at_line(call.stack)}")
+    if state.failed_at is not None:
+        stack = state.error.stack if state.error else state.stood
+        return Ending("failed", state.failed_at, words.failure(state) + words.at_line(stack))
+    if state.finished_at is not None:
+        return Ending("finished", state.finished_at, "finished")
+    doing = "still starting" if state.started is None else "still running"
+    return Ending("running", trace.stopped_at, doing + words.at_line(state.stood))
+
+
+def columns(trace: Trace, most: int) -> list[Meeting | Fold]:
+    """At most about `most` meetings: the first rounds of each line, and the last calls."""
+    places = {
+        where
+        for rank in range(len(trace.ranks))
+        for index in _notable(trace, rank, most)
+        if (where := trace.locate(rank, index))
+    }
+    meetings = sorted(filter(None, (_meeting(trace, *p) for p in places)), key=lambda m: m.time)
+    if len(meetings) > most:
+        faulty = [meeting for meeting in meetings[most // 2 : -most // 2] if not meeting.is_sound]
+        meetings[most // 2 : -most // 2] = faulty[:1]
+    return _with_folds(trace, meetings)
+
+
+def _notable(trace: Trace, rank: int, most: int) -> set[int]:
+    ids = trace.ranks[rank].ids
+    if len(ids) <= most:
+        return set(range(len(ids)))
+    by_line: dict[object, list[int]] = {}
+    for call_id in sorted(set(ids))[:200]:  # Ids are given out in order of appearance.
+        call = trace.calls[call_id]
+        found = by_line.setdefault((call.stack, call.name), [])
+        found.append(ids.index(call_id))
+        with contextlib.suppress(ValueError):
+            found.append(ids.index(call_id, found[-1] + 1))
+    first = {index for found in by_line.values() for index in sorted(found)[:_REPEATS_SHOWN]}
+    return first | {len(ids) - 2, len(ids) - 1}
+
+
+def _meeting(trace: Trace, stream: Stream, position: int) -> Meeting | None:
+    indices = trace.meeting(stream, position)
+    states = {rank: trace.ranks[rank] for rank in indices}
+    for rank, index in indices.items():
+        if any(index in waiting.calls for waiting in open_waits(states[rank], final=True)):
+            return None  # It is drawn as that rank's ending.
+    members = trace.members(stream)
+    calls = {members.index(rank): trace.call(rank, index) for rank, index in indices.items()}
+    every = list(calls.values())
+    is_sound = len(calls) == len(set(members)) and same_operation(every) and not difference(calls)
+    lines = sorted({call.stack[0].line for call in every if call.stack})
+    names = dict.fromkeys(call.name.partition(" in ")[0] for call in every)
+    return Meeting(
+        time=max(states[rank].began[index] for rank, index in indices.items()),
+        calls=indices,
+        label="send" if stream.kind == "messages" else " / ".join(list(names)[:2]),
+        place=f"line {', '.join(map(str, lines[:2]))}" if lines else "",
+        is_sound=is_sound,
+        sender=stream.source if stream.kind == "messages" else None,
+    )
+
+
+def _with_folds(trace: Trace, meetings: list[Meeting]) -> list[Meeting | Fold]:
+    """Put a fold into each gap between meetings in which some rank began other calls."""
+    shown = {(rank, index) for meeting in meetings for rank, index in meeting.calls.items()}
+    for rank, state in enumerate(trace.ranks):
+        shown.update((rank, i) for waiting in open_waits(state, final=True) for i in waiting.calls)
+
+    result: list[Meeting | Fold] = []
+    times = [-math.inf, *(meeting.time for meeting in meetings), math.inf]
+    for number, (start, end) in enumerate(itertools.pairwise(times)):
+        hidden = 0
+        for rank, state in enumerate(trace.ranks):
+            gap = range(bisect_right(state.began, start), bisect_right(state.began, end))
+            count = len(gap) - sum(r == rank and index in gap for r, index in shown)
+            if count > 2 or any((rank, i) not in shown and trace.locate(rank, i) for i in gap):
+                hidden = max(hidden, count)
+        result += [Fold(hidden)] * bool(hidden) + meetings[number : number + 1]
+    return result

@@ -1,0 +1,30 @@
+"""Showing a run in Jupyter."""
+
+import base64
+import sys
+from typing import Any
+
+from ddplab.show import html, text
+from ddplab.show.report import Report
+
+
+def shell() -> Any:
+    """The IPython shell behind the notebook that we run in, or None."""
+    current = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    return current if hasattr(current, "kernel") else None
+
+
+def show(report: Report) -> None:
+    from IPython.display import display
+
+    if shell() is None:
+        print(text.everything(report))
+        return
+    # The text holds no times, so that nbval can compare it. The picture has them.
+    plain = text.everything(report, with_timeline=False)
+    display({"text/html": html.fragment(report), "text/plain": plain}, raw=True)
+    if report.has_timeline:
+        from ddplab.show import timeline
+
+        png = base64.b64encode(timeline.draw(report)._repr_png_()).decode()
+        display({"image/png": png, "text/plain": "<timeline, with a lane a rank>"}, raw=True)

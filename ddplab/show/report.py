@@ -1,0 +1,122 @@
+"""What a report says, apart from how it looks. The text and the HTML are both made from this."""
+
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ddplab._trace import words
+from ddplab._trace.findings import Finding, Status
+from ddplab._trace.trace import Trace
+
+_LEADS = {"ok": "Finished, but", "failed": "Failed:", "hung": "Hung:", "timeout": "Timed out:"}
+_MOST_ROWS = 12
+_MOST_CALLERS = 2
+_ANSI = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\))")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CPP_PLACE = re.compile(r"\[[^\]]+\.(cc|cpp|h):\d+\] ")
+
+
+class Row(NamedTuple):
+    ranks: list[int]  # none in the row of a calling line
+    who: str
+    what: str
+    detail: str
+    place: str
+    source: str
+
+
+class Section(NamedTuple):
+    headline: str
+    rows: list[Row]
+    why: str = ""
+    fix: str = ""
+
+
+@dataclass
+class Report:
+    status: Status
+    findings: list[Finding]
+    outputs: list[str]
+    trace: Trace
+
+    @property
+    def is_clean(self) -> bool:
+        return self.status == "ok" and not self.findings
+
+    @property
+    def has_timeline(self) -> bool:
+        return not self.is_clean or any(state.ids for state in self.trace.ranks)
+
+    def sections(self) -> list[Section]:
+        lead = _LEADS.get(self.status, "Unfinished:")
+        if self.trace.cutoff == "interrupt" and self.status != "ok":
+            lead = "Interrupted:"
+        if self.is_clean:
+            count = len(self.trace.ranks)
+            return [Section(f"OK: {count} rank{'s' * (count != 1)} finished.", [])]
+        if not self.findings:
+            return [Section(f"{lead} no finding is left to show.", [])]
+        return [
+            Section(
+                plain(f"{'Also:' if number else lead} {finding.message}"),
+                _rows(finding),
+                finding.why,
+                finding.fix,
+            )
+            for number, finding in enumerate(self.findings)
+        ]
+
+    def backend_error(self) -> str:
+        """The first error that came out of a call, unless a finding has quoted it."""
+        errors = [
+            (state.failed_at, rank, state.error)
+            for rank, state in enumerate(self.trace.ranks)
+            if state.error and state.broken
+        ]
+        if not errors or any(finding.kind == "rank-failed" for finding in self.findings):
+            return ""
+        # A rank that times out closes its connections, and a peer may report that sooner.
+        _, rank, error = min(errors, key=lambda e: ("timed out" not in e[2].message.lower(), e[0]))
+        said = _CPP_PLACE.sub("", str(error).splitlines()[0])
+        return plain(f"The backend's own error, on rank {rank}: {said}")
+
+    def shortened_outputs(self, most_lines: int = 60) -> dict[int, str]:
+        shown = {}
+        for rank, output in enumerate(self.outputs):
+            lines = [line[:2000] for line in plain(output).rstrip("\n").splitlines()]
+            if len(lines) > most_lines:
+                half, hidden = most_lines // 2, len(lines) - most_lines
+                lines[half:-half] = [f"... {hidden:,} more lines are in run.outputs[{rank}] ..."]
+            if lines:
+                shown[rank] = "\n".join(lines)
+        return shown
+
+
+def plain(text: str) -> str:
+    """Users' text without control codes. Of a progress bar, its last state."""
+    lines = (line.rstrip("\r").rpartition("\r")[2] for line in _ANSI.sub("", text).split("\n"))
+    return _CONTROL.sub("\N{REPLACEMENT CHARACTER}", "\n".join(lines))
+
+
+def _rows(finding: Finding) -> list[Row]:
+    sites = finding.sites[:_MOST_ROWS]
+    # Callers that all sites share tell them nothing apart, and the line before is enough.
+    stacks = [site.stack for site in sites if site.stack]
+    shared = set.intersection(*(set(stack[1:]) for stack in stacks)) if len(stacks) > 1 else set()
+    shown = [
+        site.stack[:1] + [f for f in site.stack[1:] if f not in shared][:_MOST_CALLERS]
+        for site in sites
+    ]
+    with_file = len({frame.file for frames in shown for frame in frames}) > 1 or any(
+        frame.file.endswith(".py") for frames in shown for frame in frames
+    )
+    rows = []
+    for site, frames in zip(sites, shown, strict=True):
+        places = [(plain(words.place(f, with_file=with_file)), plain(f.source)) for f in frames]
+        first, *callers = places or [("", "")]
+        who = words.ranks(site.ranks, short=True)
+        rows.append(Row(site.ranks, who, plain(site.what), site.detail, *first))
+        rows += [Row([], "", "called from", "", *caller) for caller in callers]
+    if hidden := len(finding.sites) - len(sites):
+        rows.append(Row([], "", f"and {hidden} more places", "", "", ""))
+    return rows

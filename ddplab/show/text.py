@@ -1,0 +1,90 @@
+"""A run as plain text."""
+
+import textwrap
+
+from ddplab.show import layout
+from ddplab.show.layout import Fold, Meeting
+from ddplab.show.report import Report, Row, Section, plain
+
+_WIDTH = 100
+_MOST_LANES = 16
+_ENDINGS = {"finished": "─┤ ", "failed": "─✖ ", "blocked": "▒▒▒▒▒▒ ", "running": "─────▶ "}
+_NOTICEABLE_WAIT = 0.05
+
+
+def report(run: Report) -> str:
+    return "\n\n".join(filter(None, [*map(_section, run.sections()), run.backend_error()]))
+
+
+def outputs(run: Report) -> str:
+    shown = run.shortened_outputs().items()
+    return "\n".join(f"[rank {rank}] {line}" for rank, text in shown for line in text.split("\n"))
+
+
+def everything(run: Report, *, with_timeline: bool = True) -> str:
+    drawn = timeline(run) if with_timeline and run.has_timeline else ""
+    return "\n\n".join(filter(None, [report(run), outputs(run), drawn]))
+
+
+def _section(section: Section) -> str:
+    advice = [section.why, section.fix and f"Fix: {section.fix}"]
+    wrapped = "\n".join(textwrap.fill(sentence, _WIDTH) for sentence in advice if sentence)
+    return "\n\n".join(filter(None, [section.headline, _table(section.rows), wrapped]))
+
+
+def _table(rows: list[Row]) -> str:
+    cells = [row[1:] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = (
+        "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True) if width)
+        for row in cells
+    )
+    return "\n".join(f"  {line}".rstrip() for line in lines)
+
+
+def timeline(run: Report) -> str:
+    """A lane a rank: ─ works, ┄ waited, ● calls that met, ✖ trouble, ▒ still waits."""
+    endings = layout.endings(run.trace)
+    margin = len(f"rank {len(endings) - 1}  ")
+    names, places = " " * margin, " " * margin
+    lanes = [f"rank {rank}".ljust(margin) for rank in range(len(endings))]
+    for column in layout.columns(run.trace, most=4):
+        if isinstance(column, Fold):
+            name, place = f"{column.count:,} more", "calls" if column.count > 1 else "call"
+        else:
+            name, place = plain(column.label), column.place
+        width = max(len(name), len(place)) + 2
+        names += name.center(width)
+        places += place.center(width)
+        for rank, ending in enumerate(endings):
+            is_gone = isinstance(column, Meeting) and rank not in column.calls
+            if is_gone and isinstance(column, Meeting) and ending.time < column.time:
+                lanes[rank] += ("▒" if ending.kind == "blocked" else "─") * width
+            else:
+                lanes[rank] += _cell(run, column, rank, width)
+
+    lines = [
+        lane + _ENDINGS[e.kind] + plain(e.text) for lane, e in zip(lanes, endings, strict=True)
+    ]
+    if len(lines) > _MOST_LANES:  # Keep the lanes that differ from the one before.
+        drawn = [line[margin:].replace("┄", "─") for line in lines]
+        kept = [
+            r for r in range(len(lines)) if r in (0, len(lines) - 1) or drawn[r] != drawn[r - 1]
+        ]
+        lines = [
+            line if rank in kept else "  ⋮"
+            for rank, line in enumerate(lines)
+            if rank in kept or rank - 1 in kept
+        ]
+    return "\n".join(line.rstrip() for line in [names, places, *lines] if line.strip())
+
+
+def _cell(run: Report, column: Meeting | Fold, rank: int, width: int) -> str:
+    if isinstance(column, Fold):
+        return " ⋯ ".center(width, "─")
+    if rank not in column.calls:
+        return "─" * width
+    state, index = run.trace.ranks[rank], column.calls[rank]
+    has_waited = state.ended[index] - state.waited[index] > _NOTICEABLE_WAIT
+    mark = "●" if column.is_sound else "✖"
+    return (("┄" if has_waited else "─") * (width // 2) + mark).ljust(width, "─")
