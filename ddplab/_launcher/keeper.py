@@ -9,6 +9,7 @@ import contextlib
 import os
 import pickle
 import queue
+import shutil
 import sys
 import tempfile
 import threading
@@ -56,10 +57,12 @@ class _Keeper:
     def run(self) -> None:
         try:
             owner = psutil.Process(self._job.owner)
-            with tempfile.TemporaryDirectory(
-                prefix="ddplab-", dir=self._job.environ.get("TMPDIR") or None
-            ) as path:
+            # Not a TemporaryDirectory, which forked ranks would remove in their exit handlers.
+            path = tempfile.mkdtemp(prefix="ddplab-", dir=self._job.environ.get("TMPDIR") or None)
+            try:
                 self._keep(Folder(Path(path)), owner)
+            finally:
+                shutil.rmtree(path, ignore_errors=True)
         except OSError as error:
             self._send("error", error)
 

@@ -4,6 +4,7 @@ import contextlib
 import dis
 import functools
 import io
+import marshal
 import pickle
 import sys
 import threading
@@ -18,7 +19,14 @@ Definition = type | FunctionType
 _registry_lock = threading.Lock()
 
 
-class _Outgoing(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, CodeType):  # Some cloudpickle releases would drop its file name.
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+class _Outgoing(_Pickler):
     """Notes the classes and functions that travel by value, such as those of a cell."""
 
     def __init__(self, file: IO[bytes]) -> None:
@@ -32,7 +40,7 @@ class _Outgoing(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
 
-class _Returning(cloudpickle.Pickler):  # type: ignore[misc]
+class _Returning(_Pickler):
     """Sends such definitions back by number. A copy would overwrite the cell's own class."""
 
     def __init__(self, file: IO[bytes], shipped: list[Definition]) -> None:

@@ -15,6 +15,7 @@ import socket
 import subprocess
 import sys
 import threading
+import weakref
 
 from ddplab._launcher import keeper, system
 from ddplab._launcher.job import environment
@@ -106,6 +107,9 @@ def main(owner: str) -> None:
         importlib.import_module(module)
     os.environ.clear()
     os.environ.update(before)
+    # A rank runs the exit handlers. Taking torch's operator tables apart there is wasted time.
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False
     gc.freeze()  # Or each rank's collector would walk, and so copy, all that is loaded.
     gc.enable()
 

@@ -1,0 +1,53 @@
+import functools
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from hypothesis import settings
+
+import ddplab
+from tests.helpers import is_fork_server, leftovers, wait_until
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(params=[False, True], ids=["warm", "fresh"])
+def fresh(request):
+    if not request.param and not psutil.LINUX:
+        pytest.skip("warm starts need Linux")
+    return request.param
+
+
+@pytest.fixture
+def launch(fresh, no_ghosts):
+    """ddplab.launch, once for each way of starting ranks, and checked for leftovers."""
+    return functools.partial(ddplab.launch, fresh=fresh)
+
+
+@pytest.fixture(scope="session")
+def scratch():
+    # Short, unlike tmp_path: the path of a DataLoader's socket must fit in about 100 bytes.
+    path = Path(tempfile.mkdtemp())
+    yield path
+    shutil.rmtree(path)
+
+
+@pytest.fixture
+def no_ghosts(scratch, monkeypatch):
+    """Fails the test if it leaves a process, or a file in the temporary folder."""
+    monkeypatch.setenv("TMPDIR", os.fspath(scratch))
+    me = psutil.Process()
+    before = set(me.children(recursive=True))
+    yield scratch
+    wait_until(lambda: all(map(is_fork_server, set(me.children(recursive=True)) - before)))
+    assert leftovers(scratch) == []

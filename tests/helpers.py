@@ -1,0 +1,51 @@
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+import time
+
+import psutil
+
+
+def wait_until(condition, seconds=60):
+    """The limit is there to end a broken test, not to time a working one."""
+    end = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < end, "the condition never came true"
+        time.sleep(0.02)
+    return value
+
+
+def is_alive(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def is_fork_server(process):
+    with contextlib.suppress(psutil.Error):
+        return process.ppid() == os.getpid() and "_launcher.server" in " ".join(process.cmdline())
+    return False
+
+
+def leftovers(folder):
+    """torch keeps its compiler's cache in the temporary folder, with or without ddplab."""
+    return [path.name for path in folder.iterdir() if not path.name.startswith("torchinductor_")]
+
+
+def write(path, source):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(textwrap.dedent(source).lstrip("\n"), encoding="utf-8")
+    return path
+
+
+def python(*args, **options):
+    command = [sys.executable, *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+def sources(finding, rank=None):
+    """The innermost source line of each of a finding's sites."""
+    sites = (site for site in finding.sites if rank is None or rank in site.ranks)
+    return [site.stack[0].source for site in sites if site.stack]
