@@ -3,7 +3,7 @@
 import functools
 from dataclasses import dataclass, field
 
-from ddplab._diagnose.flow import Fork, Steps, has, is_under
+from ddplab._diagnose.flow import Fork, Steps, has, is_guarded, is_under, share_a_body
 from ddplab._diagnose.splits import Split
 from ddplab._diagnose.waits import Need
 from ddplab._trace.events import Call
@@ -48,15 +48,29 @@ def cause_of_waits(trace: Trace, stuck: dict[int, Need]) -> Cause | None:
         return cause
     # Across groups, a rank may simply have gone past a call that its peer makes. It is a cycle
     # in earnest only if each was going to make the other's call too, in another order.
-    steps = Steps(trace)
+    steps = Steps(trace, *(stream for stream in trace.streams if stream.kind == "collectives"))
     calls = {rank: trace.call(rank, index) for rank, index in indices.items()}
     pairs = [(calls[rank], calls[peer]) for rank, peer in waits_for.items()]
-    if any(a.is_p2p or a.stack == b.stack for a, b in pairs) or all(
-        steps.are_alternatives(a, b) and not a.creates_group for a, b in pairs
+    if not any(_has_gone_past(steps, calls, peer, rank) for rank, peer in waits_for.items()) and (
+        any(a.is_p2p or a.stack == b.stack for a, b in pairs)
+        or all(steps.are_alternatives(a, b) and not a.creates_group for a, b in pairs)
     ):
         return Cause("wait-cycle", time, indices, waits_for=waits_for)
     standing: Standing = {rank: need.call for rank, need in stuck.items()}
     return _control_flow(trace, steps, standing, None, time)
+
+
+def _has_gone_past(steps: Steps, calls: dict[int, Call], rank: int, waiter: int) -> bool:
+    """Whether the rank has made the waiter's collective already, left its loop or skipped it."""
+    awaited = calls[waiter]
+    if awaited.is_p2p:
+        return False
+    fork, made = Fork.between(awaited, calls[rank]), steps.count(rank, steps.of(awaited))
+    if made >= steps.count(waiter, steps.of(awaited)):
+        return True
+    if made and has("loop", fork.mine) and not fork.is_in_shared_loop:
+        return True
+    return is_guarded(fork.mine) and not is_guarded(fork.theirs)
 
 
 def _cycle(stuck: dict[int, Need]) -> dict[int, int]:
@@ -118,7 +132,7 @@ def _control_flow(
         return Cause("only-some-ranks", time, blamed, calls, counts)
 
     parties = list(group_by(standing, lambda r: r in met and steps.of(met[r])).values())
-    rank, index = _earlier_extra_call(trace, steps, standing, parties, stream) or _suspect(
+    rank, index = _earlier_extra_call(trace, steps, standing, parties) or _suspect(
         trace, steps, calls, [party for party in parties if party[0] in calls]
     )
     call = trace.call(rank, index)
@@ -135,33 +149,56 @@ def _control_flow(
         ever = all(counts[r] or not steps.count(r, step) for r in members)
         if len(set(counts.values())) > 1 and (ever or not passes):
             break
-    most = max(counts.values())
-    kind = "only-some-ranks" if set(counts.values()) <= {0, most} else "uneven-steps"
     blamed = {rank: index}
     if index == calls[rank]:
         blamed = {r: calls[r] for r in met if steps.of(met[r]) == step}
-    return Cause(kind, time, blamed, calls, counts, counts_calls=not passes)
+    if set(counts.values()) - {0, max(counts.values())}:
+        return Cause("uneven-steps", time, blamed, calls, counts, counts_calls=not passes)
+    if rounds := _silent_passes(trace, steps, call, blamed, members):
+        return Cause("uneven-steps", time, blamed, calls, rounds)
+    return Cause("only-some-ranks", time, blamed, calls, counts)
+
+
+def _silent_passes(
+    trace: Trace, steps: Steps, call: Call, blamed: dict[int, int], members: list[int]
+) -> dict[int, int] | None:
+    """Count passes through a line that made no call until now, by a neighbour that always does.
+
+    DDP's second forward() broadcasts the order of its buckets, and its first does not. A rank
+    that stopped after one step has passed that line all the same.
+    """
+    for neighbour in trace.calls:
+        is_other = neighbour.group == call.group and steps.of(neighbour) != steps.of(call)
+        if is_other and share_a_body(call, neighbour):
+            counts = {r: steps.count(r, steps.of(neighbour), passes=True) for r in members}
+            if neighbour.stack[0].line >= call.stack[0].line and not call.continues:
+                counts |= {rank: counts[rank] + 1 for rank in blamed}  # It is yet to come.
+            if 0 < min(counts.values()) < min(counts[rank] for rank in blamed):
+                return counts
+    return None
 
 
 def _earlier_extra_call(
-    trace: Trace, steps: Steps, standing: Standing, parties: list[list[int]], stream: Stream | None
+    trace: Trace, steps: Steps, standing: Standing, parties: list[list[int]]
 ) -> tuple[int, int] | None:
     """If a rank is stuck on a step that the others have long passed, find what set it back.
 
     An extra all_reduce pairs with the peers' next all_reduce if the shapes happen to agree.
     The rank then runs one call behind, and the hang comes much later, on an innocent line.
     """
-    for rank, *_ in parties:
-        index = standing[rank]
-        if stream is None or index is None:
+    for rank, index in sorted(standing.items()):
+        where = None if index is None else trace.locate(rank, index)
+        if index is None or where is None or trace.call(rank, index).is_p2p:
             continue
+        stream = where[0]
         step = steps.of(trace.call(rank, index))
         mine = steps.count(rank, step, index)
-        others = [party[0] for party in parties if party[0] != rank]
-        if all(steps.count(other, step, standing[other]) >= mine for other in others) and (
-            extra := _walk_back(trace, steps, stream, rank, index, others[0])
-        ):
-            return extra
+        for other, *same in parties:
+            is_ahead = (
+                rank not in [other, *same] and steps.count(other, step, standing[other]) >= mine
+            )
+            if is_ahead and (extra := _walk_back(trace, steps, stream, rank, index, other)):
+                return extra
     return None
 
 
@@ -195,7 +232,7 @@ def _suspect(
     def call_of(party: list[int]) -> Call:
         return trace.call(party[0], calls[party[0]])
 
-    def suspicion(party: list[int], other: list[int]) -> tuple[bool, bool, bool, bool, bool]:
+    def suspicion(party: list[int], other: list[int]) -> tuple[bool, ...]:
         call, rival = call_of(party), call_of(other)
         fork = Fork.between(call, rival)
         is_familiar = steps.count(other[0], steps.of(call), calls[other[0]]) > 0
@@ -205,6 +242,7 @@ def _suspect(
         may_have_passed = fork.is_in_shared_loop or not fork.is_in_one_function
         return (
             is_looping and not (has("branch", fork.theirs) and may_have_passed),
+            is_guarded(fork.mine),
             has("branch", fork.mine),
             has("loop", fork.mine),
             not is_familiar,

@@ -1,7 +1,8 @@
 """Control flow: how two calls lie to each other in the source, and how often each was made."""
 
+import itertools
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from ddplab._diagnose.agreement import family
@@ -52,9 +53,34 @@ def has(kind: str, blocks: list[Block] | tuple[Block, ...]) -> bool:
     return any(block.kind == kind for block in blocks)
 
 
+def is_guarded(blocks: list[Block]) -> bool:
+    """Whether a rank can skip the call with nothing else to do in its place."""
+    return any(block.is_lone for block in blocks)
+
+
+def share_a_body(a: Call, b: Call) -> bool:
+    """Whether a rank that passes the line of one must pass that of the other as often."""
+    if not (a.stack and b.stack) or (a.stack[1:], a.blocks) != (b.stack[1:], b.blocks):
+        return False
+    return (a.stack[0].file, a.stack[0].function) == (b.stack[0].file, b.stack[0].function)
+
+
 def is_under(kind: str, call: Call) -> bool:
     """Whether the call's own function has it in a "loop" or a "branch"."""
     return bool(call.blocks) and has(kind, call.blocks[0])
+
+
+def _arms(trace: Trace) -> Iterator[list[Call]]:
+    """Calls of one kind, each alone in its arm of one branch, whether or not they have met."""
+    branches: dict[object, dict[int, dict[Step, Call]]] = {}
+    for call in trace.calls:
+        if not call.is_p2p and is_under("branch", call):
+            *around, arm = call.blocks[0]
+            key = call.stack[0].file, call.stack[1:], *around, arm.line, family(call), call.group
+            branches.setdefault(key, {}).setdefault(arm.arm, {})[line_of(call)] = call
+    for arms in branches.values():
+        if all(len(lines) == 1 for lines in arms.values()):
+            yield [call for lines in arms.values() for call in lines.values()]
 
 
 class Steps:
@@ -64,12 +90,14 @@ class Steps:
     the root's, does take part. Counted by line, it would seem to be behind for ever after.
     """
 
-    def __init__(self, trace: Trace, stream: Stream | None = None) -> None:
+    def __init__(self, trace: Trace, *streams: Stream) -> None:
         self._trace = trace
         self._lines: dict[int, set[Step]] = {}
+        self._counts: dict[tuple[int, int | None], Counter[int]] = {}
         self._merged: dict[Step, Step] = {}
-        for _, met in unlike_meetings(trace, stream) if stream else ():
-            first, *others = (trace.calls[call_id] for call_id in set(met.values()))
+        meetings = (meeting for stream in streams for meeting in unlike_meetings(trace, stream))
+        met = ([trace.calls[call_id] for call_id in set(ids.values())] for _, ids in meetings)
+        for first, *others in itertools.chain(_arms(trace), met):
             for other in others:
                 if self.of(first) != self.of(other) and self.stand_in(first, other):
                     self._merged[self.of(other)] = self.of(first)
@@ -91,14 +119,17 @@ class Steps:
         guarded = has("branch", fork.mine), has("branch", fork.theirs)
         if guarded[0] != guarded[1] or (fork.is_in_one_function and not all(guarded)):
             return False
+        if fork.is_in_one_function and is_guarded(fork.mine) != is_guarded(fork.theirs):
+            return False
         both = {line_of(a), line_of(b)}
         return not any(both <= self._lines_of(rank) for rank in range(len(self._trace.ranks)))
 
     def count(self, rank: int, step: Step, upto: int | None = None, *, passes: bool = False) -> int:
         """The rank's calls at a step, up to and with call number `upto`; or only its passes."""
-        ids = self._trace.ranks[rank].ids
-        counts = Counter(ids if upto is None else ids[: upto + 1])
-        calls = ((self._trace.calls[call_id], count) for call_id, count in counts.items())
+        if (rank, upto) not in self._counts:
+            ids = self._trace.ranks[rank].ids
+            self._counts[rank, upto] = Counter(ids if upto is None else ids[: upto + 1])
+        calls = ((self._trace.calls[call_id], n) for call_id, n in self._counts[rank, upto].items())
         return sum(n for c, n in calls if self.of(c) == step and not (passes and c.continues))
 
     def _lines_of(self, rank: int) -> set[Step]:

@@ -24,7 +24,8 @@ from ddplab._trace.events import Group, Refused
 _KEY = "BackendSelect"
 _BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 _NO_TIMEOUT_MS = 30 * 60 * 1000  # what torch passes where the program gave none
-_libraries: list[torch.library.Library] = []  # a library's kernels go when it is freed
+# A kernel goes when its library is freed.
+kernels: list[tuple[torch.library.Library, Any, Callable[..., Any]]] = []
 
 
 def install(recorder: Recorder, timeout: timedelta) -> Groups:
@@ -35,25 +36,25 @@ def install(recorder: Recorder, timeout: timedelta) -> Groups:
         _never_compile(wrapper)
     for name, operator in OPERATORS.items():
         if packet := getattr(torch.ops.c10d, name, None):
-            _register(packet.default, _kernel(packet.default, operator, recorder, groups, waits))
+            register(packet.default, _kernel(packet.default, operator, recorder, groups, waits))
 
     wait_tensor = torch.ops._c10d_functional.wait_tensor.default
 
     def waiting_kernel(keys: Any, tensor: torch.Tensor) -> torch.Tensor:
         return waits.wait_tensor(lambda: wait_tensor.redispatch(keys & _BELOW, tensor), tensor)
 
-    _register(wait_tensor, waiting_kernel)
+    register(wait_tensor, waiting_kernel)
     _follow_threads(recorder)
     if hasattr(os, "register_at_fork"):  # A DataLoader worker is not the rank.
         os.register_at_fork(after_in_child=lambda: setattr(recorder, "is_on", False))
     return groups
 
 
-def _register(overload: Any, kernel: Callable[..., Any]) -> None:
+def register(overload: Any, kernel: Callable[..., Any]) -> None:
     _never_compile(kernel)
     library = torch.library.Library(overload.namespace, "IMPL")
     library.impl(overload, kernel, _KEY, with_keyset=True)
-    _libraries.append(library)
+    kernels.append((library, overload, kernel))
 
 
 def _never_compile(function: Callable[..., Any]) -> None:

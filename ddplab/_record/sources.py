@@ -113,9 +113,12 @@ def _children(node: ast.AST) -> Iterator[tuple[ast.AST, list[Block]]]:
             if isinstance(child, ast.AST):
                 yield child, _opened(node, name, number) + skippable
                 # What follows `if ...: continue` is that branch's other arm in all but name.
-                leaves = ast.Return | ast.Continue | ast.Break
-                if isinstance(child, ast.If) and isinstance(child.body[-1], leaves):
+                if isinstance(child, ast.If) and _leaves(child):
                     skippable = [*skippable, Block("branch", child.lineno, 1)]
+
+
+def _leaves(branch: ast.If) -> bool:
+    return isinstance(branch.body[-1], ast.Return | ast.Continue | ast.Break)
 
 
 def _opened(node: ast.AST, part: str, number: int) -> list[Block]:
@@ -124,6 +127,8 @@ def _opened(node: ast.AST, part: str, number: int) -> list[Block]:
             return [Block("loop", loop.lineno)]
         case (ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp() as loop, _):
             return [Block("loop", loop.lineno)]
+        case (ast.If(orelse=[]) as guard, "body") if not _leaves(guard):
+            return [Block("branch", guard.lineno, is_lone=True)]
         case (ast.If() | ast.IfExp() as branch, "body" | "orelse"):
             return [Block("branch", branch.lineno, int(part == "orelse"))]
         case (ast.Match() | ast.Try() as choice, "cases" | "handlers"):

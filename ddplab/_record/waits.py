@@ -1,6 +1,7 @@
 """The ways in which a program waits for an asynchronous call."""
 
 import contextlib
+import functools
 import threading
 import time
 import weakref
@@ -86,6 +87,7 @@ class Waits:
         return thread
 
     def _watched(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
         def wait(handle: Any, *args: Any, **kwargs: Any) -> Any:
             pending = self._handles.get(handle)
             if pending is None:

@@ -30,6 +30,7 @@ class Block(Struct, frozen=True, array_like=True):
     kind: Literal["loop", "branch"]
     line: int
     arm: int = 0
+    is_lone: bool = False  # an `if` without an `else`
 
 
 class Error(Struct, frozen=True):

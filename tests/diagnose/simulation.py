@@ -22,11 +22,20 @@ def call(op, line, blocks=(), group="world", **arguments):
     return ev.Call(op, group, op, stack, (tuple(blocks),), **arguments)
 
 
-@dataclass
+def _sketch(made):
+    return f"{made.stack[0].line}:{made.op}{list(made.shape)}@{made.group}"
+
+
+@dataclass(repr=False)
 class Program:
     size: int
     groups: dict
     segments: list = field(default_factory=list)  # each holds a list of calls for each rank
+
+    def __repr__(self):
+        """Short enough to read when a property fails."""
+        ranks = (map(_sketch, self.calls(rank)) for rank in range(self.size))
+        return "\n".join([str(self.groups), *map(" ".join, ranks)])
 
     def calls(self, rank):
         return [made for segment in self.segments for made in segment[rank]]

@@ -49,7 +49,8 @@ def test_a_correct_program_that_is_cut_off_is_only_stalled(program, seed, steps)
 @many
 @given(correct_programs(), seeds, st.sampled_from(SYMMETRIC), st.data())
 def test_an_extra_call_is_blamed_wherever_the_job_gets_stuck(program, seed, op, data):
-    guilty, extra = some_ranks(data, program), call(op, FAULT, [Block("branch", FAULT - 1)])
+    guilty = some_ranks(data, program)
+    extra = call(op, FAULT, [Block("branch", FAULT - 1, is_lone=True)])
     insert(data, program, [[extra] * (rank in guilty) for rank in range(program.size)])
     status, (finding, *_) = diagnose(simulate(program, seed))
     assert (status, finding.kind) == ("hung", "only-some-ranks")

@@ -2,6 +2,7 @@ import pytest
 
 import ddplab
 from tests.diagnose import correct, faulty
+from tests.diagnose.faulty import control_flow, others
 
 
 @pytest.mark.parametrize(
@@ -17,7 +18,7 @@ def test_the_first_site_of_the_first_finding_is_to_blame(program, ranks, kind, s
     blamed = finding.sites[-1 if kind == "stalled" else 0]
     assert any(frame.source.endswith("# blame") for frame in blamed.stack), str(run)
     assert run._report.trace.cutoff is None  # It did not wait for our timeout.
-    assert len(run.findings) == 1 + (program is faulty.a_silent_mismatch_comes_before_a_hang)
+    assert len(run.findings) == 1 + (program is others.a_silent_mismatch_comes_before_a_hang)
     if status != "ok":
         assert {rank for site in finding.sites for rank in site.ranks} == set(range(ranks))
     assert run.timeline()._repr_png_().startswith(b"\x89PNG")
@@ -29,7 +30,7 @@ def test_a_correct_program_is_not_accused(program):
 
 
 def test_a_finished_rank_is_named_with_its_last_call():
-    run = ddplab.launch(faulty.five_samples_on_three_ranks, 3, check=False)
+    run = ddplab.launch(control_flow.five_samples_on_three_ranks, 3, check=False)
     sites = [(site.ranks, site.op, site.what) for site in run.findings[0].sites]
     assert sites == [
         ([0, 1], "all_gather", "waiting in all_gather_object"),

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from tests.helpers import is_alive, sources, wait_until
+from tests.helpers import is_alive, sources
 
 
 def with_children(folder, ending):

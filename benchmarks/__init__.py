@@ -1,0 +1,1 @@
+"""One command for each published figure: `python -m benchmarks.NAME`, on an idle machine."""

@@ -1,0 +1,69 @@
+import io
+
+import pytest
+import torch
+import torch.distributed as dist
+from rich.console import Console
+
+import ddplab
+from ddplab.show import html, layout, live, text
+from ddplab.show.report import plain
+
+NASTY = "<img src=x onerror=alert(1)> $\\frac{ [bold] \x1b[31m{{ 7 * 7 }}"
+
+
+@pytest.fixture(scope="module")
+def long_hang():
+    def program(rank):
+        for _ in range(500 + (rank == 0)):
+            dist.all_reduce(torch.ones(1))
+        dist.barrier()
+
+    return ddplab.launch(program, 3, check=False)
+
+
+def test_users_text_stays_text():
+    def program(rank):
+        print(NASTY)
+        raise ValueError(NASTY)  # <u>
+
+    run = ddplab.launch(program, 1, check=False)
+    page = html.fragment(run._report)
+    assert "<img" not in page and "<u>" not in page and "\x1b" not in page + str(run)
+    assert page.count("&lt;img src=x onerror=alert(1)&gt; $\\frac{ [bold] {{ 7 * 7 }}") == 3
+    figure = run.timeline()
+    assert "$\\frac{" in figure.get_suptitle() and figure._repr_png_().startswith(b"\x89PNG")
+
+
+def test_a_long_run_is_folded_and_no_call_is_lost(long_hang):
+    columns = layout.columns(long_hang._report.trace, most=10)
+    (fold,) = [column for column in columns if isinstance(column, layout.Fold)]
+    assert len(columns) <= 10 and fold.count + len(columns) - 1 == 500
+
+
+def test_the_text_timeline_has_a_lane_a_rank(long_hang):
+    *_, first, second, third = text.timeline(long_hang._report).splitlines()
+    assert first.startswith("rank 0") and "▒ waiting in all_reduce" in first and "⋯" in first
+    assert all("▒ waiting in barrier" in lane and "●" in lane for lane in (second, third))
+
+
+def test_the_picture_says_the_point_and_names_each_lane(long_hang):
+    figure = long_hang.timeline()
+    (axes,) = figure.axes
+    assert "501 times" in figure.get_suptitle()
+    assert [tick.get_text() for tick in axes.get_yticklabels()] == ["rank 0", "rank 1", "rank 2"]
+    assert sum(label.get_text().startswith("waiting in") for label in axes.texts) == 3
+
+
+def test_a_terminal_gets_a_live_line_that_is_cleared_again(long_hang):
+    progress, screen = live.InTerminal(), io.StringIO()
+    progress._console = Console(file=screen, force_terminal=True, force_interactive=True, width=200)
+    progress._next = 0
+    progress.tick(long_hang._report.trace)
+    progress.close()
+    assert "ranks 1, 2: waiting in barrier" in screen.getvalue()
+    assert screen.getvalue().endswith("\r\x1b[K")
+
+
+def test_a_progress_bar_is_shown_in_its_last_state():
+    assert plain("10%\r\x1b[32m100%\x1b[0m\r\ndone\x07") == "100%\ndone\N{REPLACEMENT CHARACTER}"

@@ -1,0 +1,76 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import ddplab
+from ddplab._diagnose import diagnose
+
+FORMAT_1 = Path(__file__).with_name("format_1.json")
+
+
+def uneven(rank):
+    print("héllo from", rank)
+    for _ in range(2 - rank):
+        dist.all_reduce(torch.ones(2))
+    dist.barrier()
+
+
+@pytest.mark.parametrize("program", [uneven, lambda rank: 1 / rank], ids=["hung", "failed"])
+def test_a_saved_run_comes_back_whole(program, tmp_path):
+    run = ddplab.launch(program, check=False)
+    run.save(tmp_path / "run.json")
+    loaded = ddplab.load(tmp_path / "run.json")
+    assert (loaded.status, loaded.findings, loaded.outputs) == (
+        run.status,
+        run.findings,
+        run.outputs,
+    )
+    assert diagnose(loaded._report.trace) == (run.status, run.findings)
+    assert str(loaded) == str(run) and loaded.timeline()._repr_png_() == run.timeline()._repr_png_()
+
+
+def test_results_are_not_saved(tmp_path):
+    ddplab.launch(lambda rank: "secret".upper(), 1).save(tmp_path / "run.json")
+    assert "SECRET" not in (tmp_path / "run.json").read_text()
+    with pytest.raises(ddplab.RunError, match="no results"):
+        _ = ddplab.load(tmp_path / "run.json").results
+
+
+def test_format_1_still_opens():
+    """Never write this file again: users have files like it."""
+    run = ddplab.load(FORMAT_1)
+    assert (run.status, run.outputs) == ("hung", ["héllo from 0\n", "héllo from 1\n"])
+    assert run.findings[0].message == "rank 0 ran line 8 twice, rank 1 once."
+    assert diagnose(run._report.trace)[1][0].kind == "uneven-steps"
+    assert run.timeline()._repr_png_().startswith(b"\x89PNG")
+
+
+def changed(**changes):
+    return json.dumps(json.loads(FORMAT_1.read_bytes()) | changes).encode()
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (lambda: b"", "not a file that Run.save"),
+        (lambda: b"\x80\x04cos\nsystem\n", "not a file that Run.save"),
+        (lambda: FORMAT_1.read_bytes()[:500], "not a file that Run.save"),
+        (lambda: changed(calls=[]), "not a file that Run.save"),
+        (lambda: changed(world_size=3), "some ranks are missing"),
+        (lambda: changed(format=99), "has format 99"),
+    ],
+)
+def test_a_damaged_file_is_named(tmp_path, content, said):
+    (tmp_path / "run.json").write_bytes(content())
+    with pytest.raises(ValueError, match=said):
+        ddplab.load(tmp_path / "run.json")
+
+
+def test_a_failed_save_names_the_path_and_leaves_nothing(tmp_path):
+    (tmp_path / "taken").mkdir()
+    with pytest.raises(OSError, match="taken"):
+        ddplab.load(FORMAT_1).save(tmp_path / "taken")
+    assert [path.name for path in tmp_path.iterdir()] == ["taken"]
