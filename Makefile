@@ -18,10 +18,9 @@ lint: .venv/dev.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Runs the notebooks in place. They are committed with their outputs, which nbval compares.
-notebooks: .venv/course.installed
-	$(BIN)/jupyter nbconvert --to notebook --execute --inplace \
-		--ExecutePreprocessor.record_timing=False notebooks/*.ipynb
+# Builds and runs the notebooks. They are committed with their outputs, which nbval compares.
+notebooks: .venv/dev.installed
+	$(BIN)/python notebooks/build.py
 
 .venv/%.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "ddplab needs Python 3.11 or newer: try make PYTHON=python3.11")'

@@ -1,5 +1,9 @@
-"""Launching, reporting a hang, and scale."""
+"""Launching, reporting a hang, and scale.
 
+An argument gives the ranks for the million calls. One takes a minute, and two take ten.
+"""
+
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -71,20 +75,20 @@ def many_calls(rank: int, count: int) -> None:
         dist.all_reduce(value)
 
 
-def scale() -> None:
+def scale(ranks: int) -> None:
     row("warm launch, 32 ranks", spread([seconds(lambda: ddplab.launch(reduce_once, 32))]))
 
     def long_run() -> None:
-        run = ddplab.launch(many_calls, 2, args=(1_000_000,))
-        assert [len(state.ids) for state in run._report.trace.ranks] == [1_000_000] * 2
+        run = ddplab.launch(many_calls, ranks, args=(1_000_000,))
+        assert [len(state.ids) for state in run._report.trace.ranks] == [1_000_000] * ranks
         run.timeline()._repr_png_()
 
     grown = peak_extra_megabytes(long_run)
-    row("growth, 2 ranks of a million calls each", f"{grown:.0f} MB", "200 MB", grown < 200)
+    row(f"growth, a million calls on each of {ranks}", f"{grown:.0f} MB", "200 MB", grown < 200)
 
 
 if __name__ == "__main__":
     heading("Launcher")
     launches()
     hangs()
-    scale()
+    scale(int(sys.argv[1]) if sys.argv[1:] else 1)

@@ -20,15 +20,15 @@ from ddplab._record import hooks
 
 @contextlib.contextmanager
 def without_hooks() -> Iterator[None]:
-    """Take our kernels out of the dispatcher, and our wrapper off Work.wait."""
-    watched = dist.Work.wait
+    """Take our kernels out of the dispatcher, and our wrappers off torch's waits."""
+    watched = dist.Work.wait, dist._broadcast_coalesced
     kernels = list(hooks.kernels)
-    dist.Work.wait = watched.__wrapped__
+    dist.Work.wait, dist._broadcast_coalesced = (wrapper.__wrapped__ for wrapper in watched)
     for library, *_ in kernels:
         library._destroy()
     hooks.kernels.clear()
     yield
-    dist.Work.wait = watched
+    dist.Work.wait, dist._broadcast_coalesced = watched
     for _, overload, kernel in kernels:
         hooks.register(overload, kernel)
 
@@ -67,7 +67,7 @@ def ddp_step(rank: int) -> tuple[float, float]:
         model(batch).square().mean().backward()
         optimizer.step()
 
-    return alternate(step, repeats=3, rounds=150)
+    return alternate(step, repeats=3, rounds=120)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,8 @@ def diagnose(trace: Trace, ignore: Collection[str] = ()) -> tuple[Status, list[F
     found = splits.find(trace)
 
     causes = [cause_of_split(trace, split) for split in found]
-    if not any(split.blocks for split in found) and (cause := cause_of_waits(trace, stuck)):
+    is_explained = any(split.blocks or split.stream.kind == "creations" for split in found)
+    if not is_explained and (cause := cause_of_waits(trace, stuck)):
         causes.append(cause)
     dated = [(cause.time, sentences.explain(trace, cause, status)) for cause in causes]
     dated += failures.explain(trace, found)

@@ -107,6 +107,7 @@ def _uneven_steps(trace: Trace, cause: Cause, call: Call) -> Text:
     did = f"made the {call.name} of {line}" if cause.counts_calls else f"ran {line}"
     tallies = sorted(group_by(cause.counts, cause.counts.__getitem__).items(), reverse=True)
     (most, first), *rest = tallies
+    did += " a total of" * (most >= 10)  # not "line 12 31 times"
     parts = [f"{ranks(first)} {did} {words.times(most)}"]
     parts += [f"{ranks(members)} {words.times(count)}" for count, members in rest]
     why = f"Each {call.name} needs a partner on every rank of the group, so one pass more on "

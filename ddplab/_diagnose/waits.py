@@ -103,4 +103,16 @@ def _need(trace: Trace, rank: int, index: int, stream: Stream, position: int) ->
             return Need(index, ())  # A receive from any rank may take this message.
         return Need(index, missing)
     calls = [trace.call(peer, number) for peer, number in meeting.items()]
+    if not missing and _is_misnamed(trace, rank, index):
+        return Need(index, missing, is_doomed=True)
     return Need(index, missing, is_doomed=not can_meet(calls))
+
+
+def _is_misnamed(trace: Trace, rank: int, index: int) -> bool:
+    """Another group is made in the same turn. Both get one name, and their addresses mix."""
+    call = trace.call(rank, index)
+    stream = Stream("creations", trace.groups[call.group].parent)
+    if not call.creates_group or stream not in trace.streams:
+        return False
+    meeting = trace.meeting(stream, trace.sequence(stream, rank).index(index))
+    return any(trace.call(peer, number).group != call.group for peer, number in meeting.items())

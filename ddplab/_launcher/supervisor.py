@@ -103,7 +103,7 @@ class _Supervisor:
         while not self._interrupted.is_set():
             # Look often at first, when a run may be over at once. Later, leave ranks the cores.
             is_behind = any(reader.is_behind for reader in self._readers)
-            self._listen(0 if is_behind else min(0.002 + (time.monotonic() - start) / 50, 0.02))
+            self._listen(0 if is_behind else min(0.002 + (time.monotonic() - start) / 50, 0.04))
             now, clock = time.monotonic(), time.time()
             has_news = self._read_events()
             self._progress.tick(self._trace)

@@ -70,6 +70,7 @@ def _kernel(
     names = [argument.name for argument in overload._schema.arguments]
     redispatch = overload.redispatch
     returns_work = bool(overload._schema.returns)  # monitored_barrier blocks, and returns nothing
+    reduce_ops: dict[object, int] = {}
 
     def kernel(keys: Any, *args: Any) -> Any:
         given = dict(zip(names, args, strict=False))  # Trailing defaults are left out.
@@ -81,12 +82,14 @@ def _kernel(
         in_backward = task != -1
         place, continues = recorder.place(sys._getframe().f_back, in_backward)
         thread = recorder.thread(in_backward)
-        is_async = given.get("async_op", True) and returns_work and not place.waited_in_cpp
+        is_batched = waits.is_in_batch
+        is_async = given.get("async_op", True) and returns_work
+        is_async = is_async and not (is_batched or place.waited_in_cpp)
         name = place.name
         if in_backward:
             is_gradient = is_async and operator.op == "all_reduce"
             name = "gradient {op} in backward()" if is_gradient else "{op} in backward()"
-        arguments = _arguments(operator, given, group)
+        arguments = _arguments(operator, given, group, reduce_ops if place.is_autograds else {})
         call = recorder.begin(arguments, place, name, continues, thread, blocks=not is_async)
         if not returns_work:
             return recorder.until_done(thread, redispatch, keys & _BELOW, *args)
@@ -96,6 +99,11 @@ def _kernel(
             recorder.write(Refused(call, thread))
             raise
 
+        if is_batched:
+            return result
+        if is_async and place.is_autograds:
+            waits.expect_after_backward(call, task)
+            return result
         # The call has only been queued. The caller of a synchronous one is about to wait for it,
         # so we may as well. A backend that orders such calls on a GPU stream gives no handle.
         work = dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
@@ -112,10 +120,16 @@ def _kernel(
     return kernel
 
 
-def _arguments(operator: Operator, given: dict[str, Any], group: Group) -> Arguments:
+def _arguments(
+    operator: Operator, given: dict[str, Any], group: Group, reduce_ops: dict[object, int]
+) -> Arguments:
+    """`reduce_ops` remembers the op of a gradient bucket, which is slow to ask torch for."""
     dtype, shape = dtype_and_shape(given[operator.tensor]) if operator.tensor else (None, ())
     peer = given.get("root_rank", given.get("dst", given.get("src")))
     reduce = given.get("reduce_op")
+    if reduce is not None:
+        bucket = group.name, shape
+        reduce = reduce_ops[bucket] = reduce_ops[bucket] if bucket in reduce_ops else reduce.op()
     members = len(group.ranks)
     return Arguments(
         operator.op,
@@ -123,7 +137,7 @@ def _arguments(operator: Operator, given: dict[str, Any], group: Group) -> Argum
         dtype,
         shape,
         group.ranks[peer] if peer is not None and 0 <= peer < members else peer,
-        None if reduce is None else reduce.op(),
+        reduce,
         given.get("tag", 0),
         pieces(given, operator.sends, members),
         pieces(given, operator.expects, members),

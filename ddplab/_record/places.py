@@ -31,6 +31,7 @@ class Place(NamedTuple):
     blocks: tuple[tuple[Block, ...], ...]
     name: str  # a template with {op} in it
     waited_in_cpp: bool
+    is_autograds: bool  # made by the engine itself, as DDP's gradient calls are: no Python between
     entry: int  # how far out the frame lies that the user's line called, or -1
     codes: list[CodeType]  # kept alive, since the cache knows them by their id()
 
@@ -70,6 +71,7 @@ class Places:
             blocks=tuple(map(_blocks_around, users)),
             name=hidden or _name(between),
             waited_in_cpp=hidden is not None,
+            is_autograds=bool(codes) and codes[0].co_name == "_engine_run_backward",
             entry=depth - 1 if users else -1,
             codes=codes,
         )

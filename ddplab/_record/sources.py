@@ -14,7 +14,8 @@ from pathlib import Path
 from ddplab._trace.events import Block, Error, Frame, Stack
 
 PACKAGE = str(Path(__file__).parent.parent) + os.sep
-_LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, PACKAGE, "<frozen ", "<eval_with_key>")
+_GENERATED = ("<frozen ", "<eval_with_key>", "<string>")  # The last also starts a rank.
+_LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, PACKAGE, *_GENERATED)
 _LIBRARY_FOLDERS = ("site-packages", "dist-packages", "torchinductor_")
 
 Position = tuple[int, int]  # line, column

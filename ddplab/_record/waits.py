@@ -40,7 +40,13 @@ class Waits:
             self._passed_on(work.get_future),
             self._passed_on(future.then),
         )
-        return [work.wait, work.get_future]
+        module: Any = dist
+        module._broadcast_coalesced = self._batched(module._broadcast_coalesced)
+        return [work.wait, work.get_future, module._broadcast_coalesced]
+
+    @property
+    def is_in_batch(self) -> bool:
+        return getattr(self._latest, "is_in_batch", False)
 
     def expect(self, pending: Pending, work: dist.Work, output: torch.Tensor | None) -> None:
         # The caller gets this very object, provided that it lives until the operator returns.
@@ -85,6 +91,19 @@ class Waits:
         thread = self._recorder.thread(torch._C._current_graph_task_id() != -1)
         self._recorder.write(Wait((pending.call,), time.time(), thread, bounded))
         return thread
+
+    def _batched(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """DDP starts a broadcast for each dtype of its buffers, then waits for them all in C++."""
+
+        @functools.wraps(original)
+        def broadcast(*args: Any) -> Any:
+            self._latest.is_in_batch = True
+            try:
+                return self._recorder.until_done(self._recorder.thread(), original, *args)
+            finally:
+                self._latest.is_in_batch = False
+
+        return broadcast
 
     def _watched(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)

@@ -119,9 +119,10 @@ class Trace:
                 state.ended.append(math.nan)
                 if state.failed_at is None:
                     state.broken = None
-                if event.blocking:
-                    bounded = self.calls[call_id].bounded
-                    state.waits[event.thread] = Waiting((index,), event.time, bounded)
+                if event.blocking:  # Calls that start in a batch share one wait, and one Done.
+                    call, batch = self.calls[call_id], state.waits.get(event.thread)
+                    calls = (*batch.calls, index) if batch and call.continues else (index,)
+                    state.waits[event.thread] = Waiting(calls, event.time, call.bounded)
                 else:
                     state.waits.pop(event.thread, None)
             elif type(event) is ev.Done:

@@ -47,12 +47,22 @@ def ranks_do(members: Sequence[int], verb: str) -> str:
 
 
 def times(count: int) -> str:
-    return {0: "never", 1: "once", 2: "twice"}.get(count, f"{count:,} times")
+    if count < 3:
+        return ("never", "once", "twice")[count]
+    small = ["three", "four", "five", "six", "seven", "eight", "nine"]
+    return f"{small[count - 3]} times" if count < 10 else f"{count:,} times"
+
+
+def is_cell(file: str) -> bool:
+    return file.startswith("In[")
 
 
 def place(frame: Frame, *, with_file: bool = False) -> str:
     if not with_file:
         return f"line {frame.line}"
+    if is_cell(frame.file):  # Its number changes each time that it is run.
+        where = "the cell" if frame.function == "<module>" else f"{frame.function}()"
+        return f"{where}, line {frame.line}"
     return f"{os.path.basename(frame.file)}, line {frame.line}"
 
 

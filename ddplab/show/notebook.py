@@ -21,6 +21,7 @@ def show(report: Report) -> None:
         print(text.everything(report))
         return
     # The text holds no times, so that nbval can compare it. The picture has them.
+    report = report.condensed()
     plain = text.everything(report, with_timeline=False)
     display({"text/html": html.fragment(report), "text/plain": plain}, raw=True)
     if report.has_timeline:

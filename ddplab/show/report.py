@@ -1,19 +1,20 @@
 """What a report says, apart from how it looks. The text and the HTML are both made from this."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from ddplab._diagnose.waits import is_fallout, timed_out
 from ddplab._trace import words
 from ddplab._trace.findings import Finding, Status
 from ddplab._trace.trace import Trace
+from ddplab.show import tracebacks
 
 _LEADS = {"ok": "Finished, but", "failed": "Failed:", "hung": "Hung:", "timeout": "Timed out:"}
 _MOST_ROWS = 12
 _MOST_CALLERS = 2
 _ANSI = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\))")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_CPP_PLACE = re.compile(r"\[[^\]]+\.(cc|cpp|h):\d+\] ")
 
 
 class Row(NamedTuple):
@@ -67,18 +68,21 @@ class Report:
         ]
 
     def backend_error(self) -> str:
-        """The first error that came out of a call, unless a finding has quoted it."""
-        errors = [
-            (state.failed_at, rank, state.error)
-            for rank, state in enumerate(self.trace.ranks)
-            if state.error and state.broken
+        """A timeout or refusal that came out of a call, unless a finding has quoted it."""
+        if not any(finding.kind == "rank-failed" for finding in self.findings):
+            for rank, state in enumerate(self.trace.ranks):
+                if state.error and state.broken and (timed_out(state) or not is_fallout(state)):
+                    said = tracebacks.without_cpp_places(str(state.error).splitlines()[0])
+                    return plain(f"The backend's own error, on rank {rank}: {said}")
+        return ""
+
+    def condensed(self) -> "Report":
+        """With short tracebacks, and none from ranks that only lost their peers."""
+        outputs = [
+            output.rpartition(tracebacks.START)[0] if is_fallout(state) else output
+            for output, state in zip(self.outputs, self.trace.ranks, strict=True)
         ]
-        if not errors or any(finding.kind == "rank-failed" for finding in self.findings):
-            return ""
-        # A rank that times out closes its connections, and a peer may report that sooner.
-        _, rank, error = min(errors, key=lambda e: ("timed out" not in e[2].message.lower(), e[0]))
-        said = _CPP_PLACE.sub("", str(error).splitlines()[0])
-        return plain(f"The backend's own error, on rank {rank}: {said}")
+        return replace(self, outputs=list(map(tracebacks.condensed, outputs)))
 
     def shortened_outputs(self, most_lines: int = 60) -> dict[int, str]:
         shown = {}
@@ -107,9 +111,8 @@ def _rows(finding: Finding) -> list[Row]:
         site.stack[:1] + [f for f in site.stack[1:] if f not in shared][:_MOST_CALLERS]
         for site in sites
     ]
-    with_file = len({frame.file for frames in shown for frame in frames}) > 1 or any(
-        frame.file.endswith(".py") for frames in shown for frame in frames
-    )
+    functions = {(frame.file, frame.function) for frames in shown for frame in frames}
+    with_file = len(functions) > 1 or any(file.endswith(".py") for file, _ in functions)
     rows = []
     for site, frames in zip(sites, shown, strict=True):
         places = [(plain(words.place(f, with_file=with_file)), plain(f.source)) for f in frames]

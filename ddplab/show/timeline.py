@@ -6,6 +6,7 @@ column, and time is stretched evenly between one column and the next. The ticks 
 
 import io
 import math
+import re
 import textwrap
 import warnings
 
@@ -159,6 +160,8 @@ class _Timeline:
                 (self._room + 0.01, "white", "bold") if state.started else (0.01, FAINT, weight)
             )
             x = x if end == 1 or not state.started else 0.01
+        if len(self._columns) > 3:  # Room is short, and the call's own name says enough.
+            text = re.sub(r" in (DDP's )?[\w.]+\(\)", "", text)
         # A character is about 0.6 of the font's size wide.
         fits = (1 - x) * (_WIDTH - _LEFT - _RIGHT) * 72 / (0.62 * len(text))
         self._axes.text(

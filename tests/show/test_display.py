@@ -67,3 +67,14 @@ def test_a_terminal_gets_a_live_line_that_is_cleared_again(long_hang):
 
 def test_a_progress_bar_is_shown_in_its_last_state():
     assert plain("10%\r\x1b[32m100%\x1b[0m\r\ndone\x07") == "100%\ndone\N{REPLACEMENT CHARACTER}"
+
+
+def test_a_notebook_shows_the_users_frames_of_a_traceback():
+    def program(rank):
+        torch.nn.Linear(1, 1)(torch.ones(2))
+
+    run = ddplab.launch(program, 1, check=False)
+    lines = run._report.condensed().outputs[0].splitlines()
+    assert lines[1].startswith('  File "test_display.py", line')
+    assert lines[2:4] == ["    torch.nn.Linear(1, 1)(torch.ones(2))", "  ... inside torch ..."]
+    assert lines[4].startswith("RuntimeError: mat1") and "linear.py" in run.outputs[0]

@@ -164,7 +164,7 @@ def five_samples_on_three_ranks(rank):
         dist.all_gather_object([None] * 3, rank)  # blame
 
 
-@case("uneven-steps", says="4 times, rank 0 3 times")
+@case("uneven-steps", says="four times, rank 0 three times")
 def uneven_batches_with_several_buckets(rank):
     model = DDP(nn.Sequential(*(nn.Linear(600, 600) for _ in range(3))), bucket_cap_mb=1)
     for _ in range(2):
