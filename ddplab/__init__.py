@@ -1,5 +1,6 @@
 """Run real torch.distributed ranks from a notebook cell, and see why they hang."""
 
+import importlib
 from typing import Any
 
 from ddplab._api.launching import launch
@@ -7,6 +8,13 @@ from ddplab._api.run import Run, RunError, load
 from ddplab._trace.findings import Finding
 
 __all__ = ["Finding", "Run", "RunError", "launch", "load"]
+
+
+def __getattr__(name: str) -> Any:
+    """These import torch or matplotlib, so they wait until they are used."""
+    if name in ("broken", "patterns", "testing"):
+        return importlib.import_module(f"ddplab.{name}")
+    raise AttributeError(f"module 'ddplab' has no attribute {name!r}")
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -139,8 +139,13 @@ def _is_importable(module: ModuleType) -> bool:
     return any(finder.find_spec(top, None) for finder in sys.meta_path)
 
 
-def why_unpicklable(value: object, name: str, dumps: Callable[[object], object]) -> str | None:
-    """Name the innermost part of `value` that `dumps` refuses, or None if it takes it all."""
+def why_unpicklable(
+    value: object, name: str, dumps: Callable[[object], object], *, by_name: bool = False
+) -> str | None:
+    """Name the innermost part of `value` that `dumps` refuses, or None if it takes it all.
+
+    `by_name` is for standard pickle, which does not look inside functions and classes.
+    """
 
     def refusal(part: object) -> Exception | None:
         try:
@@ -154,6 +159,8 @@ def why_unpicklable(value: object, name: str, dumps: Callable[[object], object])
         return None
     seen, users = {id(value): value}, []
     while len(seen) < 50:
+        if by_name and isinstance(value, Definition):
+            break
         parts = ((path, part) for path, part in _parts(value, name) if id(part) not in seen)
         culprit = next(((p, part, e) for p, part in parts if (e := refusal(part))), None)
         if culprit is None:
@@ -192,7 +199,7 @@ def _parts(value: object, name: str) -> Iterator[tuple[str, object]]:
         yield from (
             (f"{name}.{k}", v) for k, v in attributes.items() if k[:2] != "__" or callable(v)
         )
-        if not isinstance(value, type):
+        if not isinstance(value, type) and hasattr(value, "__dict__"):  # else a built-in type
             yield type(value).__name__, type(value)
 
 

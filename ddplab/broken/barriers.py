@@ -1,0 +1,143 @@
+"""Ranks that do not wait, stop or loop together."""
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ddplab.broken._twin import fixes
+from ddplab.patterns import ShardedStream, any_rank, in_step, on_rank_zero
+
+
+def barrier_on_rank_zero(rank: int) -> None:
+    """Symptom: everything hangs after the download.
+    Cause: the barrier is indented into the `if`. The others go on to their next collective.
+    Cure: every rank calls the barrier.
+    """
+    if rank == 0:
+        print("downloading")
+        dist.barrier()
+    dist.all_reduce(torch.ones(1))
+
+
+@fixes(barrier_on_rank_zero, "hang")
+def barrier_on_every_rank(rank: int) -> None:
+    if rank == 0:
+        print("downloading")
+    dist.barrier()
+    dist.all_reduce(torch.ones(1))
+
+
+def early_stop_on_one_rank(rank: int) -> None:
+    """Symptom: training hangs in backward() when early stopping fires.
+    Cause: rank 0 decides, and leaves the loop alone.
+    Cure: share the decision, and stop together.
+    """
+    model = DistributedDataParallel(nn.Linear(1, 1))
+    for epoch in range(5):
+        model(torch.ones(1)).backward()
+        should_stop = rank == 0 and epoch == 2
+        if should_stop:
+            break
+
+
+@fixes(early_stop_on_one_rank, "hang")
+def early_stop_together(rank: int) -> None:
+    model = DistributedDataParallel(nn.Linear(1, 1))
+    for epoch in range(5):
+        model(torch.ones(1)).backward()
+        should_stop = rank == 0 and epoch == 2
+        if any_rank(should_stop):
+            break
+
+
+def metric_on_rank_zero_only(rank: int) -> bool:
+    """Symptom: the other ranks raise KeyError when they look for the metric that they monitor.
+    Cause: it was logged on rank 0 alone, but early stopping and checkpoints run everywhere.
+    Cure: compute on rank 0, and share the result.
+    """
+    logged = {}
+    if rank == 0:
+        logged["val_map"] = 0.75
+    return logged["val_map"] > 0.5
+
+
+@fixes(metric_on_rank_zero_only, "error")
+def metric_shared_by_rank_zero(rank: int) -> bool:
+    logged = {}
+    logged["val_map"] = on_rank_zero(lambda: 0.75)
+    return logged["val_map"] > 0.5
+
+
+def reduce_inside_eval_loop(rank: int) -> float:
+    """Symptom: at the end of evaluation two ranks hang, while the third has finished.
+    Cause: 5 samples on 3 ranks make loops of different lengths, with a collective inside.
+    Cure: add up locally, and reduce once, after the loop.
+    """
+    total = torch.zeros(())
+    for loss in torch.arange(5.0)[rank :: dist.get_world_size()]:
+        dist.all_reduce(loss)
+        total += loss
+    return total.item()
+
+
+@fixes(reduce_inside_eval_loop, "hang")
+def reduce_after_eval_loop(rank: int) -> float:
+    total = torch.zeros(())
+    for loss in torch.arange(5.0)[rank :: dist.get_world_size()]:
+        total += loss
+    dist.all_reduce(total)
+    return total.item()
+
+
+def backward_at_test_time(rank: int) -> None:
+    """Symptom: evaluation that needs gradients, for saliency say, hangs on its last samples.
+    Cause: DDP's backward() is a collective, and unpadded shards differ in length.
+    Cure: run forward and backward under no_sync().
+    """
+    model = DistributedDataParallel(nn.Linear(1, 1))
+    for sample in torch.ones(5, 1)[rank :: dist.get_world_size()]:
+        model(sample).backward()
+
+
+@fixes(backward_at_test_time, "hang")
+def backward_without_sync(rank: int) -> None:
+    model = DistributedDataParallel(nn.Linear(1, 1))
+    for sample in torch.ones(5, 1)[rank :: dist.get_world_size()]:
+        with model.no_sync():
+            model(sample).backward()
+
+
+def streams_of_different_lengths(rank: int) -> None:
+    """Symptom: training on an IterableDataset hangs at the end of the epoch.
+    Cause: no sampler can even out a stream, so one rank has a batch more.
+    Cure: end all loops when the first stream ends.
+    """
+    model = DistributedDataParallel(nn.Linear(1, 1))
+    for batch in ShardedStream(torch.ones(13, 1)):
+        model(batch).backward()
+
+
+@fixes(streams_of_different_lengths, "hang")
+def streams_in_step(rank: int) -> None:
+    model = DistributedDataParallel(nn.Linear(1, 1))
+    for batch in in_step(ShardedStream(torch.ones(13, 1))):
+        model(batch).backward()
+
+
+def everyone_sends_first(rank: int) -> None:
+    """Symptom: a ring of ranks hangs in send.
+    Cause: a send ends when its receive begins, and no rank gets as far as its receive.
+    Cure: start the send, receive, and only then wait for the send.
+    """
+    size = dist.get_world_size()
+    dist.send(torch.ones(1), (rank + 1) % size)
+    dist.recv(torch.empty(1), (rank - 1) % size)
+
+
+@fixes(everyone_sends_first, "hang")
+def send_and_receive_at_once(rank: int) -> None:
+    size = dist.get_world_size()
+    sending = dist.isend(torch.ones(1), (rank + 1) % size)
+    dist.recv(torch.empty(1), (rank - 1) % size)
+    sending.wait()  # type: ignore[union-attr]

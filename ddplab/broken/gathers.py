@@ -1,0 +1,134 @@
+"""Gathers that hang, abort, or bring back the wrong thing."""
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ddplab.broken._twin import fixes
+from ddplab.patterns import (
+    all_gather_in_order,
+    all_gather_padded,
+    all_gather_ragged,
+    all_gather_with_grad,
+)
+
+
+def gather_on_rank_zero(rank: int) -> None:
+    """Symptom: rank 0 hangs in all_gather.
+    Cause: only the rank that logs takes part in the gather.
+    Cure: gather on every rank, and use the result on rank 0.
+    """
+    everyone = [torch.zeros(1) for _ in range(dist.get_world_size())]
+    if rank == 0:
+        dist.all_gather(everyone, torch.ones(1))
+        print(torch.cat(everyone))
+    dist.barrier()
+
+
+@fixes(gather_on_rank_zero, "hang")
+def gather_on_every_rank(rank: int) -> None:
+    everyone = [torch.zeros(1) for _ in range(dist.get_world_size())]
+    dist.all_gather(everyone, torch.ones(1))
+    if rank == 0:
+        print(torch.cat(everyone))
+    dist.barrier()
+
+
+def short_last_batch(rank: int) -> int:
+    """Symptom: gloo aborts the rank with fewer scores. On NCCL the outcome is undefined.
+    Cause: all_gather needs one shape on all ranks, and 13 scores do not divide evenly.
+    Cure: gather the sizes, pad, gather, trim.
+    """
+    scores = torch.arange(13.0).tensor_split(dist.get_world_size())[rank]
+    everyone = [torch.empty_like(scores) for _ in range(dist.get_world_size())]
+    dist.all_gather(everyone, scores)
+    return len(torch.cat(everyone))
+
+
+@fixes(short_last_batch, "abort")
+def short_last_batch_padded(rank: int) -> int:
+    scores = torch.arange(13.0).tensor_split(dist.get_world_size())[rank]
+    everyone = all_gather_padded(scores)
+    return len(torch.cat(everyone))
+
+
+def rank_without_data(rank: int) -> int:
+    """Symptom: the ranks that have data hang.
+    Cause: there are more ranks than samples, and a rank with nothing to add skips the gather.
+    Cure: take part with an empty tensor.
+    """
+    scores = torch.arange(2.0)[rank :: dist.get_world_size()]
+    if len(scores) > 0:
+        scores = torch.cat(all_gather_ragged(scores))
+    return len(scores)
+
+
+@fixes(rank_without_data, "hang")
+def rank_with_an_empty_tensor(rank: int) -> int:
+    scores = torch.arange(2.0)[rank :: dist.get_world_size()]
+    scores = torch.cat(all_gather_ragged(scores))
+    return len(scores)
+
+
+def padding_left_in(rank: int) -> float:
+    """Symptom: the mean is too low.
+    Cause: the zeros that made the shapes equal are averaged as if they were data.
+    Cure: gather the true sizes too, and trim.
+    """
+    losses = torch.ones(13).tensor_split(dist.get_world_size())[rank]
+    padded = nn.functional.pad(losses, (0, 13 - len(losses)))
+    everyone = [torch.empty_like(padded) for _ in range(dist.get_world_size())]
+    dist.all_gather(everyone, padded)
+    return torch.cat(everyone).mean().item()
+
+
+@fixes(padding_left_in, "wrong number")
+def padding_trimmed(rank: int) -> float:
+    losses = torch.ones(13).tensor_split(dist.get_world_size())[rank]
+    everyone = all_gather_padded(losses)
+    return torch.cat(everyone).mean().item()
+
+
+def gathered_out_of_order(rank: int) -> float:
+    """Symptom: a perfect model scores as if it guessed.
+    Cause: predictions come back rank by rank, and are compared with labels in dataset order.
+    Cure: gather the indices too, and sort by them.
+    """
+    labels = torch.arange(12)
+    indices = torch.arange(rank, 12, dist.get_world_size())
+    predictions = torch.cat(all_gather_padded(labels[indices]))
+    return (predictions == labels).float().mean().item()
+
+
+@fixes(gathered_out_of_order, "wrong number")
+def gathered_in_order(rank: int) -> float:
+    labels = torch.arange(12)
+    indices = torch.arange(rank, 12, dist.get_world_size())
+    predictions: torch.Tensor = all_gather_in_order(labels[indices], indices)
+    return (predictions == labels).float().mean().item()
+
+
+def gather_drops_gradients(rank: int) -> object:
+    """Symptom: a contrastive loss has gradients that shrink as ranks are added.
+    Cause: gathered tensors carry no gradient. Putting one's own back gives 1/n of the sum.
+    Cure: a gather whose backward adds up the ranks' gradients.
+    """
+    torch.manual_seed(0)
+    model = DistributedDataParallel(nn.Linear(2, 2, bias=False))
+    embeddings = model(torch.randn(12, 2).tensor_split(dist.get_world_size())[rank])
+    parts = all_gather_padded(embeddings)
+    parts[rank] = embeddings
+    everyone = torch.cat(parts)
+    nn.functional.cross_entropy(everyone @ everyone.T, torch.arange(12)).backward()
+    return model.module.weight.grad
+
+
+@fixes(gather_drops_gradients, "wrong number")
+def gather_keeps_gradients(rank: int) -> object:
+    torch.manual_seed(0)
+    model = DistributedDataParallel(nn.Linear(2, 2, bias=False))
+    embeddings = model(torch.randn(12, 2).tensor_split(dist.get_world_size())[rank])
+    everyone = all_gather_with_grad(embeddings)
+    nn.functional.cross_entropy(everyone @ everyone.T, torch.arange(12)).backward()
+    return model.module.weight.grad

@@ -1,0 +1,187 @@
+"""Metrics that are wrong without a sign, or that cannot travel."""
+
+import pickle
+from collections.abc import Callable
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DistributedSampler, TensorDataset
+
+from ddplab.broken._twin import fixes
+from ddplab.patterns import AveragePrecision, EvalSampler, Mean, MeanAbsoluteError, reduce_dict
+
+
+def _shard(rank: int) -> tuple[Tensor, Tensor]:
+    """This rank's scores and labels, of 60 samples."""
+    noise = torch.rand(60, generator=torch.Generator().manual_seed(0))
+    labels = torch.arange(60) % 7 == 0
+    mine = slice(rank, None, dist.get_world_size())
+    return (noise + 0.3 * labels)[mine], labels[mine]
+
+
+def _average_precision(scores: Tensor, labels: Tensor) -> Tensor:
+    hits = labels[scores.argsort(descending=True)].double()
+    return (hits.cumsum(0) / torch.arange(1, len(hits) + 1) * hits).sum() / hits.sum()
+
+
+def one_shard_only(rank: int) -> Tensor:
+    """Symptom: the logged average precision changes with the number of GPUs.
+    Cause: each rank scores its own shard, and the log shows rank 0's.
+    Cure: a metric that sees all ranks' scores.
+    """
+    scores, labels = _shard(rank)
+    return _average_precision(scores, labels)
+
+
+def mean_of_shards(rank: int) -> Tensor:
+    """Symptom: all ranks agree on an average precision that one process does not get.
+    Cause: it depends on the order of all scores, so it is no mean of per-rank values.
+    Cure: a metric that sees all ranks' scores.
+    """
+    scores, labels = _shard(rank)
+    value = _average_precision(scores, labels)
+    dist.all_reduce(value)
+    return value / dist.get_world_size()
+
+
+@fixes(one_shard_only, "wrong number")
+@fixes(mean_of_shards, "wrong number")
+def over_all_shards(rank: int) -> Tensor:
+    scores, labels = _shard(rank)
+    metric = AveragePrecision()
+    metric.update(scores, labels)
+    value: Tensor = metric.compute()
+    return value
+
+
+def padded_sampler(rank: int) -> object:
+    """Symptom: accuracy is 2/6 where one process has 1/5.
+    Cause: DistributedSampler evens out the shards by repeating samples.
+    Cure: a sampler that does not pad.
+    """
+    is_right = TensorDataset(torch.tensor([1.0, 0, 0, 0, 0]))
+    accuracy = Mean()
+    for index in DistributedSampler[int](is_right, shuffle=False):
+        accuracy.update(*is_right[index])
+    return accuracy.compute()
+
+
+@fixes(padded_sampler, "wrong number")
+def unpadded_sampler(rank: int) -> object:
+    is_right = TensorDataset(torch.tensor([1.0, 0, 0, 0, 0]))
+    accuracy = Mean()
+    for index in EvalSampler(is_right):
+        accuracy.update(*is_right[index])
+    return accuracy.compute()
+
+
+def keys_in_different_order(rank: int) -> dict[str, float]:
+    """Symptom: the loss and the accuracy are blends of each other.
+    Cause: collectives pair up by order, and one rank filled its dict in another order.
+    Cure: reduce by name.
+    """
+    logged = {"accuracy": 0.75, "loss": 3.0} if rank == 1 else {"loss": 3.0, "accuracy": 0.75}
+    for name, value in logged.items():
+        total = torch.tensor(value)
+        dist.all_reduce(total)
+        logged[name] = total.item() / dist.get_world_size()
+    return logged
+
+
+@fixes(keys_in_different_order, "wrong number")
+def keys_by_name(rank: int) -> dict[str, float]:
+    logged = {"accuracy": 0.75, "loss": 3.0} if rank == 1 else {"loss": 3.0, "accuracy": 0.75}
+    logged = reduce_dict(logged)
+    return logged
+
+
+def state_in_a_buffer(rank: int) -> object:
+    """Symptom: a running total inside the model is too low.
+    Cause: before each forward(), DDP overwrites every rank's buffers with rank 0's.
+    Cure: keep the state out of the buffers.
+    """
+    layer = nn.Linear(1, 1)
+    layer.register_buffer("total", torch.zeros(()))
+    model = DistributedDataParallel(layer)
+    for batch in torch.arange(60.0).view(-1, 1)[rank :: dist.get_world_size()]:
+        model(batch).backward()
+        model.module.total += batch.sum()
+    dist.all_reduce(model.module.total)
+    return model.module.total.double() / 60
+
+
+@fixes(state_in_a_buffer, "wrong number")
+def state_in_a_metric(rank: int) -> object:
+    layer = nn.Linear(1, 1)
+    layer.mean = Mean()
+    model = DistributedDataParallel(layer)
+    for batch in torch.arange(60.0).view(-1, 1)[rank :: dist.get_world_size()]:
+        model(batch).backward()
+        model.module.mean.update(batch)
+    return model.module.mean.compute()
+
+
+def _tensor_metric(function: Callable[..., float]) -> Callable[..., Tensor]:
+    def wrapper(*tensors: Tensor) -> Tensor:
+        return torch.tensor(function(*(tensor.numpy() for tensor in tensors)))
+
+    return wrapper
+
+
+def decorated_metric(rank: int) -> None:
+    """Symptom: "Can't pickle local object", when spawn sends the model to its ranks.
+    Cause: pickle stores a function by name, and a decorator's inner function has none to find.
+    Cure: make the metric an nn.Module.
+    """
+    model = nn.Linear(1, 1)
+    metric = _tensor_metric(lambda a, b: np.abs(a - b).mean())
+    pickle.dumps((model, metric))  # what mp.spawn does with its arguments
+
+
+@fixes(decorated_metric, "error")
+def module_metric(rank: int) -> None:
+    model = nn.Linear(1, 1)
+    metric = MeanAbsoluteError()
+    pickle.dumps((model, metric))  # what mp.spawn does with its arguments
+
+
+def numpy_result_on_the_cpu(rank: int) -> float:
+    """Symptom: "No backend type associated with device type cpu".
+    Cause: a NumPy result became a CPU tensor, in a group that takes only CUDA tensors, as NCCL's.
+    Cure: move it to the GPU or, as here without one, give the group a backend for the CPU too.
+    """
+    group = dist.new_group(backend="cuda:gloo")
+    value = torch.tensor(np.mean([1.0, 2.0]))
+    dist.all_reduce(value, op=dist.ReduceOp.MAX, group=group)
+    return value.item()
+
+
+@fixes(numpy_result_on_the_cpu, "error")
+def group_with_a_cpu_backend(rank: int) -> float:
+    group = dist.new_group(backend="cpu:gloo,cuda:gloo")
+    value = torch.tensor(np.mean([1.0, 2.0]))
+    dist.all_reduce(value, op=dist.ReduceOp.MAX, group=group)
+    return value.item()
+
+
+def state_left_on_the_cpu(rank: int) -> None:
+    """Symptom: an error about tensors on two devices. "meta" stands in for a GPU here.
+    Cause: `.to(device)` moves parameters, buffers and submodules, but no plain tensor attribute.
+    Cure: make the metric a submodule that follows the device.
+    """
+    model = nn.Linear(2, 2)
+    model.total = torch.zeros(2)
+    model.to("meta")
+    model.total = model.total + model(torch.ones(2, device="meta"))
+
+
+@fixes(state_left_on_the_cpu, "error")
+def state_that_follows(rank: int) -> None:
+    model = nn.Linear(2, 2)
+    model.mean = mean = Mean()
+    model.to("meta")
+    mean.update(model(torch.ones(2, device="meta")))
+    assert mean.state.is_meta and mean.problem is None

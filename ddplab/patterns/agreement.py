@@ -1,0 +1,132 @@
+"""Taking turns and deciding together. "Rank zero" is the first rank of the group."""
+
+import contextlib
+import io
+import math
+import pickle
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, SupportsFloat, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+from .world import Group, World, describe
+
+Result = TypeVar("Result")
+
+
+@contextlib.contextmanager
+def rank_zero_first(group: Group = None) -> Iterator[None]:
+    """Rank zero runs the block, to fill a cache say, and then the others run it.
+
+    The block must hold no collective. If it raises on rank zero, the others raise too.
+    """
+    world = World(group)
+    if world.rank != 0:
+        if problem := world.share("")[0]:
+            raise RuntimeError(f"Rank {world.ranks[0]} went first, and failed: {problem}")
+        yield
+        return
+    try:
+        yield
+    except BaseException as error:
+        world.share(f"{type(error).__name__}: {error}")
+        raise
+    world.share("")
+
+
+def on_rank_zero(fn: Callable[[], Result], group: Group = None) -> Result:
+    """Call `fn()` on rank zero alone. Every rank gets its result, or raises its exception."""
+    world = World(group)
+    if world.size == 1:
+        return fn()
+    message: list[Any] = [None, None]  # the result; the exception
+    error = None
+    if world.rank == 0:
+        try:
+            result = fn()
+            torch.save(result, file := io.BytesIO())
+            message[0] = file.getvalue()
+        except BaseException as caught:
+            error, message[1] = caught, _portable(caught, world.ranks[0])
+    dist.broadcast_object_list(message, world.ranks[0], group=group)
+    if message[1] is not None:
+        raise error or message[1]
+    if world.rank == 0:
+        return result
+    return cast(Result, torch.load(io.BytesIO(message[0]), _to_own_gpu, weights_only=False))
+
+
+def _to_own_gpu(storage: Any, location: str) -> Any:
+    """Plain pickle would put every rank's copy on rank zero's GPU."""
+    return storage.cuda() if location.startswith("cuda") else None
+
+
+def _portable(error: BaseException, rank: int) -> BaseException:
+    try:
+        copy: BaseException = pickle.loads(pickle.dumps(error))
+    except Exception:
+        copy = RuntimeError(describe(error))
+    copy.add_note(f"Raised on rank {rank}:\n{''.join(traceback.format_tb(error.__traceback__))}")
+    return copy
+
+
+def any_rank(flag: object, group: Group = None) -> bool:
+    """Whether the flag is true on some rank: `if any_rank(loss.isnan()): continue`."""
+    return any(votes(flag, World(group)))
+
+
+def all_ranks(flag: object, group: Group = None) -> bool:
+    """Whether the flag is true on every rank: `if all_ranks(is_done): break`."""
+    return all(votes(flag, World(group)))
+
+
+def votes(flag: object, world: World) -> list[bool]:
+    """Every rank's flag, in one all_reduce, which is cheap enough for each step of a loop."""
+    ballot, error = torch.zeros(world.size, dtype=torch.int32), None
+    try:
+        ballot[world.rank] = bool(flag)
+    except Exception as caught:
+        ballot[world.rank], error = -1, caught
+    counted = world.sum(ballot).tolist()
+    if -1 in counted:
+        with world.together():
+            if error:
+                raise error
+    return [bool(vote) for vote in counted]
+
+
+def reduce_dict(
+    values: Mapping[str, SupportsFloat],
+    weights: SupportsFloat | Mapping[str, SupportsFloat] = 1.0,
+    group: Group = None,
+) -> dict[str, float]:
+    """The weighted mean of each named value, over the ranks that have that name.
+
+    `weights` is one number, such as this rank's count of samples, or one for each name. A value
+    with weight 0 is left out, even if it is NaN, as the mean of an empty shard is.
+    """
+    with World(group).together() as step:
+        mine = {}
+        for name, value in values.items():
+            weight = _number(weights[name] if isinstance(weights, Mapping) else weights)
+            if not 0 <= weight < math.inf:
+                raise ValueError(f"the weight of {name!r} is {weight}, not a number from 0 up.")
+            mine[name] = (_number(value) * weight if weight else 0.0, weight)
+        step.mine = mine
+
+    # By name, never by position: two ranks may have built their dicts in different orders.
+    sums: dict[str, tuple[float, float]] = {}
+    for theirs in step.everyones:
+        for name, (total, weight) in theirs.items():
+            before = sums.get(name, (0.0, 0.0))
+            sums[name] = before[0] + total, before[1] + weight
+    if empty := [name for name, (_, weight) in sums.items() if not weight]:
+        warnings.warn(f"No rank has any weight for {empty}, so the mean is NaN.", stacklevel=2)
+    return {name: total / weight if weight else math.nan for name, (total, weight) in sums.items()}
+
+
+def _number(value: SupportsFloat) -> float:
+    return float(value.detach() if isinstance(value, torch.Tensor) else value)

@@ -1,0 +1,109 @@
+"""Curves and areas in constant memory: a count of positives and of negatives for each bin."""
+
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .scored import CHUNK, Average, Scored
+from .tally import Tally, ratio
+from .world import Group, World
+
+_ROUNDING = 1e-12
+
+
+class Binned(Scored):
+    """Scores in one bin count as tied. Those outside `low` to `high` go into the end bins."""
+
+    def __init__(
+        self,
+        bins: int = 1000,
+        low: float = 0.0,
+        high: float = 1.0,
+        num_labels: int | None = None,
+        *,
+        average: Average = "macro",
+        group: Group = None,
+    ) -> None:
+        if bins < 1 or not -math.inf < low < high < math.inf:
+            raise ValueError(f"Need bins ≥ 1 and finite low < high, not {bins}, {low} and {high}.")
+        self.bins, self.low, self.high = bins, float(low), float(high)
+        super().__init__(num_labels, average=average, group=group)
+
+    def extra_repr(self) -> str:
+        return f"bins={self.bins}, low={self.low}, high={self.high}, {super().extra_repr()}"
+
+    def empty(self) -> dict[str, Tensor]:
+        counts = torch.zeros(self.columns, self.bins, 2, dtype=torch.int64)  # negative, positive
+        return {"counts": counts, "outside": torch.zeros((), dtype=torch.int64)}
+
+    def add(self, scores: Tensor, labels: Tensor) -> None:
+        scores, labels = self.checked(scores, labels)
+        if not len(scores):
+            return
+        counts = self.state["counts"].flatten().clone()
+        first_bins = torch.arange(self.columns, device=self.device) * self.bins
+        rows = max(CHUNK // self.columns, 1)
+        for some, truth in zip(scores.split(rows), labels.split(rows), strict=True):
+            # One formula in one dtype, so a higher score never lands in a lower bin.
+            scaled = (some.double() - self.low).mul_(self.bins / (self.high - self.low))
+            cells = (
+                scaled.clamp_(0, self.bins - 1).long().add_(first_bins).mul_(2).add_(truth.long())
+            )
+            counts += torch.bincount(cells.flatten(), minlength=len(counts))
+        is_outside = scores.min().item() < self.low or scores.max().item() > self.high
+        outside = self.state["outside"] + is_outside
+        self.state = {"counts": counts.view(self.columns, self.bins, 2), "outside": outside}
+
+    def tallies(self, world: World) -> list[Tally]:
+        if world.sum(self.state["outside"]):
+            message = f"Some scores lie outside {self.low} to {self.high}, and count as tied there."
+            warnings.warn(f"{message} Apply a sigmoid, or set low and high.", stacklevel=4)
+        edges = np.linspace(self.low, self.high, self.bins, endpoint=False)
+        counts = world.sum(self.state["counts"]).cpu().numpy()
+        return [Tally(edges, label[:, 1], label[:, 0]) for label in counts]
+
+
+class BinnedROC(Binned):
+    """`(fpr, tpr, thresholds)`, with the bins' lower edges as thresholds."""
+
+    def result(self, world: World) -> Any:
+        return self.curves(tally.roc() for tally in self.tallies(world))
+
+
+class BinnedPrecisionRecallCurve(Binned):
+    """`(precision, recall, thresholds)`, with the bins' lower edges as thresholds."""
+
+    def result(self, world: World) -> Any:
+        return self.curves(tally.precision_recall() for tally in self.tallies(world))
+
+
+class BinnedAveragePrecision(Binned):
+    """Average precision, or with `num_labels` mAP, of the binned scores."""
+
+    def result(self, world: World) -> Tensor:
+        return self.averaged(tally.average_precision() for tally in self.tallies(world))
+
+
+class BinnedAUROC(Binned):
+    """The AUROC of the binned scores. `bounds` says how far off that can be."""
+
+    def result(self, world: World) -> Tensor:
+        return self.averaged(tally.auroc() for tally in self.tallies(world))
+
+    def bounds(self) -> tuple[Tensor, Tensor]:
+        """An interval that holds the exact AUROC. Call it on every rank, as `compute`.
+
+        Only a positive and a negative that share a bin have an unknown order. Each such pair
+        was counted as half a win, and is in truth worth between none and one.
+        """
+        intervals = []
+        for tally in self.tallies(self._checked_world()):
+            positives, negatives = tally.positives.astype(float), tally.negatives.astype(float)
+            slack = ratio(positives @ negatives, 2 * positives.sum() * negatives.sum()) + _ROUNDING
+            intervals.append([tally.auroc() - slack, tally.auroc() + slack])
+        low, high = self.averaged(intervals).clamp(0, 1).to(self.device).unbind(-1)
+        return low, high

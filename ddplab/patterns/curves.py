@@ -1,0 +1,62 @@
+"""Exact curves. A curve has a point for each distinct score, so every rank gathers all scores."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .ragged import all_gather_ragged
+from .scored import Scored
+from .tally import Array, Tally
+from .world import World
+
+
+class Exact(Scored):
+    """Keeps this rank's scores and labels: 5 bytes for each float32 score."""
+
+    def empty(self) -> list[tuple[Tensor, Tensor]]:
+        return []
+
+    def add(self, scores: Tensor, labels: Tensor) -> None:
+        scores, labels = self.checked(scores, labels)
+        is_narrow = scores.is_floating_point() and scores.itemsize <= 4
+        dtype = torch.float32 if is_narrow else torch.float64
+        if len(scores):  # Copies, since the caller may reuse its tensors.
+            self.state.append((scores.to(dtype, copy=True), labels.to(torch.bool, copy=True)))
+
+    def local(self) -> Iterator[tuple[Array, Array]]:
+        """This rank's scores and labels, one label at a time."""
+        empty = torch.empty(0, self.columns, dtype=torch.float32)
+        batches = self.state or [(empty, empty.bool())]
+        for column in range(self.columns):
+            scores, labels = ([batch[k][:, column] for batch in batches] for k in (0, 1))
+            yield torch.cat(scores).cpu().numpy(), torch.cat(labels).cpu().numpy()
+
+    def tallies(self, world: World) -> Iterator[Tally]:
+        for mine in self.local():
+            parts = all_gather_ragged([torch.from_numpy(array) for array in mine], world.group)
+            scores, labels = (np.concatenate([part[k].numpy() for part in parts]) for k in (0, 1))
+            yield Tally.of(scores, labels)
+
+
+class ROC(Exact):
+    """`(fpr, tpr, thresholds)`, as scikit-learn's roc_curve with drop_intermediate=False."""
+
+    def result(self, world: World) -> Any:
+        return self.curves(tally.roc() for tally in self.tallies(world))
+
+
+class PrecisionRecallCurve(Exact):
+    """`(precision, recall, thresholds)`, as scikit-learn's precision_recall_curve."""
+
+    def result(self, world: World) -> Any:
+        return self.curves(tally.precision_recall() for tally in self.tallies(world))
+
+
+class GatheredAUROC(Exact):
+    """The readable AUROC. The one in ranking.py gets the same number without the gather."""
+
+    def result(self, world: World) -> Tensor:
+        return self.averaged(tally.auroc() for tally in self.tallies(world))

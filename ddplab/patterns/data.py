@@ -1,0 +1,92 @@
+"""Dealing samples out to ranks, and keeping loops of different lengths in step."""
+
+import itertools
+import warnings
+from collections.abc import Iterable, Iterator, Sized
+from typing import Any, TypeVar
+
+from torch.utils.data import DistributedSampler, IterableDataset, get_worker_info
+
+from .agreement import votes
+from .world import Group, World
+
+Item = TypeVar("Item")
+
+
+class EvalSampler(DistributedSampler[int]):
+    """Every sample exactly once. DistributedSampler repeats some, to make shards equally long.
+
+    So shards differ in length, and may be empty: keep collectives out of the loop over them.
+    It is a DistributedSampler because Lightning would shard any other sampler a second time.
+    """
+
+    def __init__(self, dataset: Sized, group: Group = None) -> None:
+        super().__init__(dataset, num_replicas=1, rank=0, shuffle=False)  # type: ignore[arg-type]
+        self.group = group
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._shard())
+
+    def __len__(self) -> int:
+        return len(self._shard())
+
+    def _shard(self) -> range:
+        # Looked up late, since a Trainer makes its process group after you make your loader.
+        world = World(self.group)
+        self.rank, self.num_replicas = world.rank, world.size
+        return range(world.rank, len(self.dataset), world.size)  # type: ignore[arg-type]
+
+
+class ShardedStream(IterableDataset[Item]):
+    """Deals a stream's items out to the ranks, and a rank's to its DataLoader workers.
+
+    Each reads the whole stream and skips the others' items, so it must come in the same order
+    everywhere, and must not shard itself. If reading is costly, shard a list of files with this.
+    """
+
+    def __init__(self, stream: Iterable[Item], group: Group = None) -> None:
+        self.stream, self.group = stream, group
+        self._inherited = 0, 1
+
+    def __iter__(self) -> Iterator[Item]:
+        rank, ranks = self._place()
+        info = get_worker_info()
+        worker, workers = (info.id, info.num_workers) if info else (0, 1)
+        return itertools.islice(self.stream, rank + ranks * worker, None, ranks * workers)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned worker has no process group, so it is told its rank's place."""
+        return vars(self) | {"group": None, "_inherited": self._place()}
+
+    def _place(self) -> tuple[int, int]:
+        world = World(self.group)
+        return self._inherited if self._inherited != (0, 1) else (world.rank, world.size)
+
+
+def in_step(iterable: Iterable[Item], group: Group = None) -> Iterator[Item]:
+    """Yield items for as long as every rank has one. Warns if that leaves data unread.
+
+    Use it where the loop must hold a collective, as backward() does. It adds one small
+    all_reduce a step. To leave such a loop early, leave it together, with any_rank.
+    """
+    world, upcoming = World(group), _Upcoming(iterable)
+    for step in itertools.count():
+        has_item = votes(upcoming, world)
+        if not all(has_item):
+            if longer := list(itertools.compress(world.ranks, has_item)):
+                message = f"in_step ended after {step} steps, with data unread on ranks {longer}."
+                warnings.warn(message, stacklevel=2)
+            return
+        yield upcoming.item
+
+
+class _Upcoming:
+    """True if another item could be fetched. Fetching within the vote shares a loader's error."""
+
+    def __init__(self, iterable: Iterable[Any]) -> None:
+        self._items = itertools.chain(iterable)
+        self.item: Any = None
+
+    def __bool__(self) -> bool:
+        self.item = next(self._items, self)
+        return self.item is not self

@@ -1,0 +1,99 @@
+"""What all metrics share: local updates, a state that is safe in a model, one global compute."""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.distributed import distributed_c10d
+
+from .nested import replace
+from .world import Group, World, describe
+
+
+class Metric(nn.Module):
+    """Call `update` on each batch, any number of times, then `compute` on every rank.
+
+    A subclass writes `empty`, `add` and `result`. Its state is a plain attribute, not a buffer:
+    DDP would overwrite a buffer with rank 0's, and `.bfloat16()` would stop it counting at 256.
+    """
+
+    def __init__(self, group: Group = None) -> None:
+        super().__init__()
+        self.group: Group | str = group
+        self.device = torch.device("cpu")
+        self.reset()
+
+    def empty(self) -> Any:
+        """The state before any data: a tensor, or a list or dict of them."""
+        raise NotImplementedError
+
+    def add(self, *batch: Any, **options: Any) -> None:
+        """Check a batch of tensors, and add it to `self.state`."""
+        raise NotImplementedError
+
+    def result(self, world: World) -> Any:
+        """Combine the ranks' states, and leave them as they are."""
+        raise NotImplementedError
+
+    def reset(self) -> None:
+        self.state = self._here(self.empty())
+        self.problem: str | None = None
+
+    @torch.no_grad()
+    def update(self, *batch: Any, **options: Any) -> None:
+        """Never communicates, and never raises: `compute` reports bad data, on every rank."""
+        try:
+            named = {name: self._tensor(value) for name, value in options.items()}
+            self.add(*map(self._tensor, batch), **named)
+        except Exception as error:
+            self.problem = self.problem or describe(error)
+
+    def compute(self) -> Any:
+        """The value over all ranks' data since `reset`, the same on every rank."""
+        return self._here(self.result(self._checked_world()))
+
+    def undefined(self, reason: str) -> Tensor:
+        warnings.warn(f"{type(self).__name__} is NaN: {reason}.", stacklevel=4)
+        return torch.tensor(math.nan, dtype=torch.float64)
+
+    def _checked_world(self) -> World:
+        group = self.group
+        if isinstance(group, str):  # Private, but torch has no other way to find it again.
+            group = distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
+        world = World(group)
+        with world.together() as step:
+            if self.problem:
+                raise ValueError(f"{type(self).__name__}.update: {self.problem}")
+            step.mine = repr(self)
+        world.require_same("the metric", step.everyones)
+        return world
+
+    def _tensor(self, value: Any) -> Tensor | None:
+        if value is not None and not isinstance(value, Tensor):
+            value = torch.from_numpy(np.array(value))  # NumPy keeps Python's floats in 64 bits.
+        return None if value is None else value.detach().to(self.device)
+
+    def _here(self, data: Any) -> Any:
+        return replace(data, Tensor, lambda tensor, _: tensor.to(self.device))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`.to()`, `.cuda()` and `.half()` all end here. We follow the device, not the dtype."""
+        self.device = fn(torch.empty(0, device=self.device)).device
+        self.state = self._here(self.state)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A process group cannot be pickled, but its name can."""
+        return {**vars(self), "group": getattr(self.group, "group_name", self.group)}
+
+
+def paired(a: Tensor, b: Tensor, names: str) -> tuple[Tensor, Tensor]:
+    """Two tensors in one shape. [n, 1] may meet [n], which must not broadcast to [n, n]."""
+    if a.squeeze().shape != b.squeeze().shape and (a.numel() or b.numel()):
+        raise ValueError(f"{names} differ in shape: {list(a.shape)} and {list(b.shape)}.")
+    return a, b.reshape(a.shape)

@@ -1,0 +1,20 @@
+"""Tensors that sit in dicts, lists and tuples."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+
+def replace(data: Any, kind: type, by: Callable[[Any, str], Any], path: str = "data") -> Any:
+    """A copy of `data` with `by(leaf, path)` in place of each leaf of this kind."""
+    if isinstance(data, kind):
+        return by(data, path)
+    if isinstance(data, dict):
+        copied = copy.copy(data)  # keeps the type, and a defaultdict's default
+        for key, value in data.items():
+            copied[key] = replace(value, kind, by, f"{path}[{key!r}]")
+        return copied
+    if isinstance(data, list | tuple):
+        items = [replace(item, kind, by, f"{path}[{i}]") for i, item in enumerate(data)]
+        return type(data)(*items) if hasattr(data, "_fields") else type(data)(items)
+    return data

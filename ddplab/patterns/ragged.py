@@ -1,0 +1,140 @@
+"""The tuned gather: any shapes, any dtypes, nested. The readable one is in gather.py.
+
+Each rank sends a description of its data, with the small tensors inside it, so ten of them cost
+no more than one. A large tensor follows by itself, straight into the result, without padding.
+"""
+
+import pickle
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .nested import replace
+from .world import Group, World
+
+_SMALL = 32 * 1024  # bytes
+
+
+@dataclass
+class _Slot:
+    """Stands for a tensor in a description."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    content: bytes | None  # None for a large tensor
+
+
+def all_gather_ragged(data: Any, group: Group = None) -> list[Any]:
+    """Every rank's `data`: a tensor, or dicts, lists and tuples of tensors and plain values.
+
+    All ranks must have tensors in the same places. Their shapes and dtypes may differ. Each comes
+    back as a copy without gradients, on the device of the caller's own tensor in that place.
+    """
+    world = World(group)
+    with world.together() as step:
+        parcel = _Parcel(data, world)
+        step.mine = parcel.paths, parcel.description
+    _require_same_structure(world, [paths for paths, _ in step.everyones])
+
+    unpacked = [parcel.unpack(step.everyones[place][1], place) for place in range(world.size)]
+    transfers = [
+        dist.broadcast(_as_bytes(tensor), source, group=group, async_op=True)
+        for source, (_, large) in zip(world.ranks, unpacked, strict=True)
+        for tensor in (large if world.size > 1 else ())
+    ]
+    return parcel.deliver(unpacked, transfers)
+
+
+def gather_ragged(data: Any, dst: int = 0, group: Group = None) -> list[Any] | None:
+    """As all_gather_ragged, but only the rank `dst`, a global rank, gets the list."""
+    world = World(group)
+    with world.together() as step:
+        if dst not in world.ranks:
+            raise ValueError(f"dst={dst!r} is not among the group's ranks, {world.ranks}.")
+        parcel = _Parcel(data, world)
+        step.mine = parcel.paths, dst
+    world.require_same("dst", [root for _, root in step.everyones])
+    _require_same_structure(world, [paths for paths, _ in step.everyones])
+
+    is_dst = world.ranks[world.rank] == dst
+    descriptions = [parcel.description] * world.size
+    if world.size > 1:
+        dist.gather_object(parcel.description, descriptions if is_dst else None, dst, group)
+    if not is_dst:
+        for tensor in parcel.large:
+            dist.send(_as_bytes(tensor), dst, group=group)
+        return None
+    unpacked = [parcel.unpack(descriptions[place], place) for place in range(world.size)]
+    transfers = [
+        dist.irecv(_as_bytes(tensor), source, group=group)
+        for source, (_, large) in zip(world.ranks, unpacked, strict=True)
+        for tensor in (large if source != dst else ())
+    ]
+    return parcel.deliver(unpacked, transfers)
+
+
+class _Parcel:
+    """One rank's data, ready to send."""
+
+    def __init__(self, data: Any, world: World) -> None:
+        self._world = world
+        self._devices: dict[str, torch.device] = {}
+        self.large: list[Tensor] = []
+        self.description = pickle.dumps(replace(data, Tensor, self._pack))
+        self.paths = set(self._devices)
+
+    def _pack(self, tensor: Tensor, path: str) -> _Slot:
+        if tensor.layout != torch.strided:
+            raise ValueError(f"{path} is sparse. Call .to_dense() on it.")
+        self._devices[path] = tensor.device
+        is_small = tensor.nbytes <= _SMALL
+        device = "cpu" if is_small else self._world.device
+        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor.detach())
+        if is_small:
+            return _Slot(tuple(tensor.shape), tensor.dtype, _as_bytes(copy).numpy().tobytes())
+        self.large.append(copy)
+        return _Slot(tuple(tensor.shape), tensor.dtype, None)
+
+    def unpack(self, description: bytes, place: int) -> tuple[Any, list[Tensor]]:
+        """The data of the rank at this place in the group, and its large tensors, yet to fill."""
+        large: list[Tensor] = []
+
+        def tensor_for(slot: _Slot, path: str) -> Tensor:
+            if slot.content:
+                return torch.frombuffer(bytearray(slot.content), dtype=slot.dtype).view(slot.shape)
+            if slot.content is not None:
+                return torch.empty(slot.shape, dtype=slot.dtype)
+            if place == self._world.rank:
+                large.append(self.large[len(large)])
+            else:
+                large.append(torch.empty(slot.shape, dtype=slot.dtype, device=self._world.device))
+            return large[-1]
+
+        return replace(pickle.loads(description), _Slot, tensor_for), large
+
+    def deliver(self, unpacked: list[tuple[Any, list[Tensor]]], transfers: list[Any]) -> list[Any]:
+        for transfer in transfers:
+            transfer.wait()
+        return [
+            replace(data, Tensor, lambda t, at: t.to(self._devices[at])) for data, _ in unpacked
+        ]
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    """The same memory. Bytes travel on every backend, which not every dtype does."""
+    return (
+        tensor.view(-1).view(torch.uint8) if tensor.numel() else torch.empty(0, dtype=torch.uint8)
+    )
+
+
+def _require_same_structure(world: World, paths: list[set[str]]) -> None:
+    for path in sorted(set.union(*paths) - set.intersection(*paths))[:1]:
+        has = [path in theirs for theirs in paths]
+        raise ValueError(
+            f"The ranks' data differ in structure: {path} is a tensor on rank "
+            f"{world.ranks[has.index(True)]}, but not on rank {world.ranks[has.index(False)]}. "
+            "Join a list of varying length with torch.cat, and send an empty tensor for no data."
+        )

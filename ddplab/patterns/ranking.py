@@ -1,0 +1,123 @@
+"""Exact AUROC and average precision, without the whole dataset on any rank.
+
+Both ask, of each positive, how many positives and negatives lie above it. So the ranks cut the
+range of scores into a slice each, and swap scores until each holds one slice. Of the other
+slices, a rank needs only the counts. Scores that equal a cut are counted and never sent, so a
+million equal scores cost no more than one.
+
+    slice 0 < cut 0 < slice 1 < cut 1 < slice 2        five segments, for three ranks
+
+The readable version is GatheredAUROC, in curves.py.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .curves import Exact
+from .scored import CHUNK
+from .tally import Array, at_or_above, ratio
+from .world import World
+
+
+class AUROC(Exact):
+    """The area under the ROC curve. With `num_labels`, the mean over labels."""
+
+    def result(self, world: World) -> Tensor:
+        return self.averaged(_areas(*mine, world).auroc for mine in self.local())
+
+
+class AveragePrecision(Exact):
+    """As scikit-learn's average_precision_score. With `num_labels`, the mean over labels (mAP)."""
+
+    def result(self, world: World) -> Tensor:
+        return self.averaged(_areas(*mine, world).average_precision for mine in self.local())
+
+
+class _Areas(NamedTuple):
+    auroc: float
+    average_precision: float
+
+
+def _areas(scores: Array, labels: Array, world: World) -> _Areas:
+    classes = [scores.compress(labels), scores.compress(~labels)]  # positives, negatives
+    for values in classes:
+        values.sort()
+    cuts = _cuts(classes, world)
+    classes = [values.astype(cuts.dtype, copy=False) for values in classes]
+    edges = np.array([_edges(values, cuts) for values in classes])
+    counts = np.array(world.share(np.diff(edges)))  # [rank, class, segment]
+    positives, negatives = (_swap(classes.pop(0), edges[k], counts[:, k], world) for k in (0, 1))
+
+    in_segment = counts.sum(0)  # [class, segment]
+    from_segment = np.array([at_or_above(row) for row in in_segment])
+    all_positives, all_negatives = in_segment.sum(1)
+    sums = np.zeros(2)
+
+    def add(weight: Array | int, true: Array, false: Array, tied: Array) -> None:
+        """For positives with `true` and `false` scores at or above them, `tied` of the false."""
+        sums[0] += (weight * (all_negatives - false + tied / 2)).sum()
+        sums[1] += (weight * (true / np.maximum(true + false, 1))).sum()
+
+    if world.rank == 0:  # The positives on the cuts are everyone's, so one rank counts them.
+        true, false = from_segment[:, 1::2]
+        add(in_segment[0, 1::2], true, false, in_segment[1, 1::2])
+    for some in _chunks(positives):
+        true, false = from_segment[:, 2 * world.rank]
+        below, up_to = (_search(negatives, some, side) for side in ("left", "right"))
+        add(1, true - _search(positives, some, "left"), false - below, up_to - below)
+    wins, precisions = world.sum(torch.from_numpy(sums)).tolist()
+    pairs = float(all_positives) * all_negatives
+    return _Areas(float(ratio(wins, pairs)), float(ratio(precisions, all_positives)))
+
+
+def _cuts(classes: list[Array], world: World) -> Array:
+    """Up to size − 1 scores that split all ranks' scores evenly, judged from a sample."""
+    samples = [values[:: 1 + len(values) // (8 * world.size + 64)] for values in classes]
+    mine = [
+        (s, np.full(len(s), len(v) / max(len(s), 1))) for s, v in zip(samples, classes, strict=True)
+    ]
+    shared = [pair for theirs in world.share(mine) for pair in theirs]
+    sample, weights = (np.concatenate(column) for column in zip(*shared, strict=True))
+    if not len(sample):
+        return sample
+    order = sample.argsort()
+    shares = weights.sum() * np.arange(1, world.size) / world.size
+    return np.unique(sample[order][weights[order].cumsum().searchsorted(shares)])
+
+
+def _edges(values: Array, cuts: Array) -> Array:
+    """Where each segment of the sorted values starts, and where the last one ends."""
+    around = np.c_[values.searchsorted(cuts, "left"), values.searchsorted(cuts, "right")]
+    return np.concatenate([[0], around.ravel(), [len(values)]])
+
+
+def _swap(values: Array, edges: Array, counts: Array, world: World) -> Array:
+    """Send slice r to rank r, and return ours, sorted. With few cuts, the last ranks get none."""
+    if world.size == 1:
+        return values
+    sizes = np.zeros((world.size, world.size), dtype=np.int64)  # [from, to]
+    sizes[:, : len(edges) // 2] = counts[:, ::2]
+    slices = np.concatenate([values[start:end] for start, end in edges.reshape(-1, 2)])
+    outgoing = torch.from_numpy(slices).to(world.device)
+    expects, sends = sizes[:, world.rank].tolist(), sizes[world.rank].tolist()
+    incoming = outgoing.new_empty(sum(expects))
+    dist.all_to_all_single(incoming, outgoing, expects, sends, group=world.group)
+    ours = incoming.cpu().numpy()
+    ours.sort()
+    return ours
+
+
+def _chunks(values: Array) -> Iterator[Array]:
+    return (values[start : start + CHUNK] for start in range(0, len(values), CHUNK))
+
+
+def _search(haystack: Array, needles: Array, side: str) -> Array:
+    """searchsorted for sorted needles. Narrowing the haystack first keeps it in the cache."""
+    start, end = haystack.searchsorted(needles[0]), haystack.searchsorted(needles[-1], "right")
+    found: Array = start + haystack[start:end].searchsorted(needles, side)  # type: ignore[call-overload]
+    return found

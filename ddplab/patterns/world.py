@@ -1,0 +1,81 @@
+"""The group that a pattern works in, and how its ranks fail together."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+Group = dist.ProcessGroup | None  # None is the default group, if there is one
+Value = TypeVar("Value")
+
+
+class World:
+    """A group as this process sees it. Without torch.distributed, a world of one."""
+
+    def __init__(self, group: Group = None) -> None:
+        self.group = group
+        self.rank, self.ranks = 0, [0]  # our place in the group; its members' global ranks
+        self.device = torch.device("cpu")  # where the backend wants tensors of our own making
+        if dist.is_available() and dist.is_initialized():
+            self.rank = dist.get_rank(group)
+            if self.rank < 0:
+                raise ValueError(f"Rank {dist.get_rank()} is not a member of this group.")
+            self.ranks = dist.get_process_group_ranks(group or dist.group.WORLD)
+            # The configuration reads "cpu:gloo,cuda:gloo", or for NCCL "cuda:nccl".
+            backends = dist.get_backend_config(group)
+            if "cpu:" not in backends:
+                self.device = torch.device(backends.partition(":")[0])
+        self.size = len(self.ranks)
+
+    def share(self, value: Value) -> list[Value]:
+        """Every rank's small Python value."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The sum over the ranks, as a new tensor on the same device."""
+        total = tensor.to(self.device, copy=True, memory_format=torch.contiguous_format)
+        if self.size > 1:
+            dist.all_reduce(total, group=self.group)
+        return total.to(tensor.device)
+
+    def require_same(self, what: str, values: list[Any]) -> None:
+        """Raise unless all ranks' values are equal. They all hold the list, so they all raise."""
+        for rank, value in zip(self.ranks, values, strict=True):
+            if value != values[0]:
+                raise ValueError(
+                    f"The ranks disagree on {what}: "
+                    f"{values[0]} on rank {self.ranks[0]}, but {value} on rank {rank}."
+                )
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator["Step"]:
+        """Do local work that may fail. If it does on any rank, every rank raises.
+
+        A rank that raised alone would leave the others waiting in the next collective.
+        Whatever the block puts into `step.mine` is shared in the same exchange.
+        """
+        step, error = Step(), None
+        try:
+            yield step
+        except Exception as caught:
+            error = caught
+        problem = None if error is None else describe(error)
+        shared = self.share((problem, step.mine))
+        for rank, (theirs, _) in zip(self.ranks, shared, strict=True):
+            if theirs is not None:
+                raise ValueError(f"On rank {rank}: {theirs}") from error
+        step.everyones = [value for _, value in shared]
+
+
+class Step:
+    mine: Any = None
+    everyones: list[Any]
+
+
+def describe(error: BaseException) -> str:
+    return str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"

@@ -1,0 +1,114 @@
+"""Checks for your own test suite: the same answer on any number of ranks, and pickling."""
+
+import pickle
+import reprlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from ddplab._api.launching import launch
+from ddplab._launcher.pickling import why_unpicklable
+from ddplab._trace import words
+from ddplab.show import text
+
+__all__ = ["assert_picklable", "assert_same_on_any_world_size"]
+
+_MOST_LINES = 30
+_NUMERIC = (torch.Tensor, np.ndarray, np.number, np.bool_, int, float, complex)
+
+
+def assert_same_on_any_world_size(
+    fn: Callable[..., Any],
+    world_sizes: Iterable[int] = (1, 2, 3, 4),
+    *,
+    rtol: float = 1e-6,
+    atol: float = 1e-9,
+    **options: Any,
+) -> None:
+    """Launch `fn(rank)` at each size. Every rank must return what a single process does.
+
+    Results may be numbers, tensors and arrays, in dicts, lists and tuples. Whole numbers must be
+    equal, and NaN equals NaN. A hang, an error or a finding fails too. `options` go to `launch`.
+    """
+    __tracebackhide__ = True
+    sizes = sorted(set(world_sizes))
+    if not sizes:
+        raise ValueError("world_sizes is empty, so nothing would be checked.")
+    lines, agreeing, expected = [], [], None
+    for size in [1, *(size for size in sizes if size != 1)]:
+        run = launch(fn, size, check=False, **options)
+        if run.status != "ok" or run.findings:
+            if size == 1:
+                raise AssertionError(f"It does not even run as one process. {run}")
+            lines.append(f"world size {size}: {text.report(run._report)}")
+        elif size == 1:
+            (expected,) = run.results
+        else:
+            found: dict[str, list[int]] = {}
+            for rank, result in enumerate(run.results):
+                for difference in differences(result, expected, rtol, atol):
+                    found.setdefault(difference, []).append(rank)
+            lines += [f"world size {size}, {words.ranks(r)}: {what}" for what, r in found.items()]
+            agreeing += [str(size)] * (not found)
+    if lines:
+        lines[_MOST_LINES:] = ["..."] * (len(lines) > _MOST_LINES)
+        lines += [f"These world sizes agree: {', '.join(agreeing)}."] * bool(agreeing)
+        raise AssertionError("\n".join(["The result depends on the world size.", *lines]))
+
+
+def differences(
+    got: Any, expected: Any, rtol: float, atol: float, path: str = "result"
+) -> Iterator[str]:
+    if isinstance(got, Mapping) and isinstance(expected, Mapping):
+        for key in {**expected, **got}:
+            if key in got and key in expected:
+                yield from differences(got[key], expected[key], rtol, atol, f"{path}[{key!r}]")
+            else:
+                yield f"{path}[{key!r}] is {'extra' if key in got else 'missing'}"
+    elif isinstance(got, list | tuple) and isinstance(expected, list | tuple):
+        if len(got) != len(expected):
+            yield f"{path} has length {len(got)}, not {len(expected)}"
+            return
+        for number, pair in enumerate(zip(got, expected, strict=True)):
+            yield from differences(*pair, rtol, atol, f"{path}[{number}]")
+    elif isinstance(got, _NUMERIC) and isinstance(expected, _NUMERIC):
+        yield from _numeric(_array(got), _array(expected), rtol, atol, path)
+    elif isinstance(got, _NUMERIC) or isinstance(expected, _NUMERIC) or got != expected:
+        yield f"{path} is {reprlib.repr(got)}, not {reprlib.repr(expected)}"
+
+
+def _array(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return (value.double() if value.is_floating_point() else value).numpy(force=True)
+    return np.asarray(value)
+
+
+def _numeric(got: Any, expected: Any, rtol: float, atol: float, path: str) -> Iterator[str]:
+    if got.shape != expected.shape:
+        yield f"{path} has shape {list(got.shape)}, not {list(expected.shape)}"
+        return
+    is_inexact = {got.dtype.kind, expected.dtype.kind} & set("fc")
+    same = np.isclose(got, expected, rtol, atol, equal_nan=True) if is_inexact else got == expected
+    if len(wrong := np.argwhere(~np.asarray(same))):
+        at = tuple(wrong[0].tolist())
+        values = (f"{v[at]:.7g}" if is_inexact else str(v[at]) for v in (got, expected))
+        more = f" (and {len(wrong) - 1} more differ)" * (len(wrong) > 1)
+        yield f"{path}{list(at) or ''} is {', not '.join(values)}{more}"
+
+
+def _round_trip(value: object) -> None:
+    pickle.loads(pickle.dumps(value))
+
+
+def assert_picklable(value: object, name: str | None = None) -> None:
+    """Fail unless `value` survives standard pickle, as spawn needs. Names the part that does not.
+
+    Pickle stores classes and functions by name. One that is defined in a notebook passes here,
+    but a spawned process cannot import it: put it in a file.
+    """
+    __tracebackhide__ = True
+    name = name or getattr(value, "__name__", type(value).__name__)
+    if reason := why_unpicklable(value, name, _round_trip, by_name=True):
+        raise AssertionError(reason)

@@ -1,0 +1,140 @@
+import math
+import os
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from ddplab import patterns as p
+from tests.patterns.helpers import errors_on_ranks, on_ranks
+
+
+class NeedsTwoArguments(Exception):
+    def __init__(self, a, b):
+        super().__init__(f"{a} and {b}")
+
+
+def throw(error):
+    raise error
+
+
+def test_rank_zero_goes_first(tmp_path):
+    def program(rank):
+        with p.rank_zero_first():
+            if not (tmp_path / "cache").exists():
+                time.sleep(0.2)
+                (tmp_path / "cache").write_text(f"by {rank}")
+            return (tmp_path / "cache").read_text()
+
+    assert on_ranks(program) == ["by 0"] * 3
+
+
+def test_rank_zeros_result_reaches_all():
+    def program(rank):
+        return os.getpid(), p.on_rank_zero(lambda: {"pid": os.getpid(), "ones": torch.ones(2)})
+
+    results = on_ranks(program)
+    assert all(r["pid"] == results[0][0] and r["ones"].tolist() == [1, 1] for _, r in results)
+
+
+def test_flags():
+    def program(rank):
+        flags = [False, rank == 1, torch.tensor(True)]
+        return [(p.any_rank(flag), p.all_ranks(flag)) for flag in flags]
+
+    assert on_ranks(program) == [[(False, False), (True, False), (True, True)]] * 3
+
+
+def test_a_checkpoint_is_rank_zeros_and_a_failed_save_keeps_the_last(tmp_path):
+    path = tmp_path / "new" / "last.pt"
+
+    def program(rank):
+        for epoch in range(5):
+            p.save_checkpoint({"weights": torch.full([100_000], epoch), "by": rank}, path)
+            state = p.load_checkpoint(path)
+            assert state["by"] == 0 and (state["weights"] == epoch).all()
+        with pytest.raises(Exception, match="pickle"):
+            p.save_checkpoint(lambda: 0, path)
+        return p.load_checkpoint(path)["weights"][0].item()
+
+    assert on_ranks(program) == [4] * 3 and list(path.parent.iterdir()) == [path]
+
+
+def test_reduce_dict_goes_by_name_and_weight():
+    def program(rank):
+        values = [{"a": 1, "b": torch.tensor(10.0)}, {"b": 20, "c": 5, "a": 4}, {"a": math.nan}]
+        with pytest.warns(UserWarning, match="No rank has any weight"):
+            assert math.isnan(p.reduce_dict({"x": 1}, 0)["x"])
+        return p.reduce_dict(values[rank], [1, {"a": 2, "b": 4, "c": 1}, 0][rank])
+
+    assert on_ranks(program) == [{"a": 3, "b": 18, "c": 5}] * 3
+
+
+def first_fails(rank):
+    with p.rank_zero_first():
+        throw(OSError("no network"))
+
+
+@pytest.mark.parametrize(
+    ("program", "said"),
+    [
+        (first_fails, "OSError: no network"),
+        (lambda r: p.on_rank_zero(lambda: {}["key"]), "KeyError: 'key'"),
+        (lambda r: p.on_rank_zero(lambda: throw(NeedsTwoArguments(1, 2))), "1 and 2"),
+        (lambda r: p.on_rank_zero(lambda: lambda: 0), "pickle"),
+        (lambda r: p.any_rank(torch.ones(2 if r == 1 else 1)), "On rank 1: RuntimeError"),
+        (lambda r: p.reduce_dict({"a": torch.ones(1 + r)}), "On rank 1"),
+        (lambda r: p.reduce_dict({"a": 1}, 1 - r), "weight of 'a' is -1"),
+        (lambda r: p.load_checkpoint("missing.pt"), "FileNotFoundError"),
+        (lambda r: list(p.in_step(1 / (i + r - 2) for i in range(9))), "On rank 2: ZeroDivision"),
+    ],
+)
+def test_one_ranks_error_reaches_all(program, said):
+    assert all(said in message for message in errors_on_ranks(program))
+
+
+def everything(rank, group, folder):
+    """Each pattern once. `rank` is the place in the group."""
+    size, mine = dist.get_world_size(group) if group else 1, torch.tensor([rank + 1.0])
+    total = size * (size + 1) / 2
+    root = dist.get_global_rank(group, 0) if group else 0
+    with p.rank_zero_first(group):
+        assert p.EvalSampler(range(9), group).__iter__().__next__() == rank
+    assert next(iter(p.ShardedStream(range(9), group))) == rank
+    assert sum(p.all_gather_padded(mine, group)) == sum(p.all_gather_ragged(mine, group)) == total
+    assert len(p.gather_ragged(torch.ones(99_999), root, group) or ()) == size * (rank == 0)
+    assert p.all_gather_in_order(mine, [rank], group).sum() == total
+    assert p.all_gather_with_grad(mine, group).sum() == total
+    assert p.on_rank_zero(lambda: rank, group) == 0
+    assert p.any_rank(rank == 0, group) and p.all_ranks(True, group)
+    assert p.reduce_dict({"a": mine}, group=group) == {"a": total / size}
+    assert list(p.in_step("ab", group)) == ["a", "b"]
+    p.save_checkpoint(rank, folder / "c.pt", group)
+    assert p.load_checkpoint(folder / "c.pt", group) == 0
+    for reduce in (p.ring_all_reduce, p.naive_all_reduce, p.tree_all_reduce):
+        assert reduce(mine.clone(), group) == total
+    for metric in (p.AUROC, p.BinnedAUROC, p.AveragePrecision, p.Accuracy):
+        torch.save(metric(group=group), folder / f"{rank}.pt")
+        metric = torch.load(folder / f"{rank}.pt", weights_only=False)
+        metric.update([0, 1], [0, 1])
+        assert metric.compute() == 1
+    count = p.FunctionMetric(len, group)
+    count.update(mine)
+    assert count.compute() == size
+
+
+def test_everything_works_without_a_process_group(tmp_path):
+    everything(0, None, tmp_path)
+
+
+def test_everything_works_in_a_subgroup_without_rank_zero(tmp_path):
+    def program(rank):
+        group = dist.new_group([1, 3])
+        if rank in (1, 3):
+            everything(rank // 2, group, tmp_path)
+        else:
+            with pytest.raises(ValueError, match="not a member"):
+                p.any_rank(True, group)
+
+    on_ranks(program, 4)

@@ -1,0 +1,239 @@
+import copy
+import functools
+import math
+import warnings
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from sklearn import metrics as sk
+from torch import nn
+
+import ddplab
+from ddplab import patterns as p
+from ddplab.patterns.curves import GatheredAUROC
+from ddplab.testing import assert_picklable, assert_same_on_any_world_size
+from tests.patterns.helpers import errors_on_ranks, on_ranks
+from tests.patterns.samples import assert_equal, dataset, fed, feed
+
+SCORED = [p.ROC, p.PrecisionRecallCurve, p.AUROC, p.AveragePrecision]
+BINNED = [p.BinnedROC, p.BinnedPrecisionRecallCurve, p.BinnedAUROC, p.BinnedAveragePrecision]
+ALL = [p.Mean, p.MeanAbsoluteError, p.Accuracy, *SCORED, *BINNED]
+ALL += [functools.partial(p.FunctionMetric, np.dot)]
+SEEDS = range(16)
+
+
+def by_label(function, scores, labels):
+    each = (
+        [function(*pair) for pair in zip(labels.T, scores.T, strict=True)]
+        if scores.ndim > 1
+        else None
+    )
+    return each or function(labels, scores)
+
+
+def test_exact_metrics_equal_scikit_learn(size):
+    def program(rank):
+        for seed in SEEDS:
+            scores, labels = dataset(seed)
+            kinds, count = [*SCORED, GatheredAUROC], 3 if scores.ndim > 1 else None
+            yield [fed(kind(num_labels=count), seed, scores, labels).compute() for kind in kinds]
+
+    results = on_ranks(lambda rank: list(program(rank)), size)
+    for seed in SEEDS:
+        scores, labels = dataset(seed)
+        expected = [
+            by_label(functools.partial(sk.roc_curve, drop_intermediate=False), scores, labels),
+            by_label(sk.precision_recall_curve, scores, labels),
+            sk.roc_auc_score(labels, scores),
+            sk.average_precision_score(labels, scores),
+            sk.roc_auc_score(labels, scores),
+        ]
+        assert_equal([result[seed] for result in results], [expected] * size)
+
+
+def test_binned_metrics_equal_scikit_learn_on_the_bins_and_bound_the_truth(size):
+    def program(rank):
+        warnings.simplefilter("ignore")  # Scores outside the range are part of the test.
+        for seed in SEEDS:
+            scores, labels = dataset(seed)
+            options = 32, -16, 16, 3 if scores.ndim > 1 else None
+            metrics = [fed(kind(*options), seed, scores, labels) for kind in BINNED]
+            yield [metric.compute() for metric in metrics], metrics[2].bounds()
+
+    results = on_ranks(lambda rank: list(program(rank)), size)
+    assert_equal(results, results[:1] * size)
+    for seed, ((roc, curve, auroc, precision), (low, high)) in enumerate(results[0]):
+        scores, labels = dataset(seed)
+        bins = np.floor(scores).clip(-16, 15)
+        assert low <= sk.roc_auc_score(labels, scores) <= high
+        assert_equal([auroc, (low + high) / 2], [sk.roc_auc_score(labels, bins)] * 2)
+        assert_equal(precision, sk.average_precision_score(labels, bins))
+        if scores.ndim == 1:
+            fpr, tpr, thresholds = sk.roc_curve(labels, bins, drop_intermediate=False)
+            used = np.isin(roc[2], thresholds)
+            assert_equal([roc[0][used], roc[1][used]], [fpr, tpr])
+            *expected, thresholds = sk.precision_recall_curve(labels, bins)
+            used = np.r_[np.isin(curve[2], thresholds), True]
+            assert_equal([curve[0][used], curve[1][used]], expected)
+
+
+def test_means_and_functions_equal_scikit_learn(size):
+    random = np.random.default_rng(size)
+    a, b, weights = random.normal(size=50), random.normal(size=50), random.random(50)
+    guess, truth = random.integers(0, 4, (2, 50))
+    kappa = functools.partial(sk.cohen_kappa_score, weights="linear")
+    cases = [
+        (p.Mean(), [a, weights], np.average(a, weights=weights)),
+        (p.MeanAbsoluteError(), [a[:, None], b], sk.mean_absolute_error(b, a)),
+        (p.Accuracy(), [guess, truth], sk.accuracy_score(truth, guess)),
+        (
+            p.FunctionMetric(sk.cohen_kappa_score, weights="linear"),
+            [truth, guess],
+            kappa(truth, guess),
+        ),
+        (p.FunctionMetric(sk.confusion_matrix), [truth, guess], sk.confusion_matrix(truth, guess)),
+    ]
+
+    def program(rank):
+        return [fed(metric, seed, *data).compute() for seed, (metric, data, _) in enumerate(cases)]
+
+    assert_equal(on_ranks(program, size), [[expected for *_, expected in cases]] * size)
+
+
+def test_every_metric_passes_both_checks_and_compute_changes_nothing():
+    def program(rank):
+        for make in ALL:
+            feed(metric := make(), torch.arange(3)[rank :: dist.get_world_size()])
+            metric.compute()
+            with torch.inference_mode():
+                feed(metric, torch.arange(3, 40)[rank :: dist.get_world_size()])
+                value = metric.compute()
+                assert_picklable(metric)
+                assert_equal(copy.deepcopy(metric).compute(), value)
+                metric.reset()
+            feed(metric, torch.arange(40)[rank :: dist.get_world_size()])
+            assert_equal(metric.compute(), value)
+            yield value
+
+    assert_same_on_any_world_size(lambda rank: list(program(rank)), rtol=0, atol=1e-9)
+
+
+def test_update_never_communicates():
+    run = ddplab.launch(lambda rank: [feed(make(), torch.arange(9)) for make in ALL], 2)
+    assert run._report.trace.calls == []
+
+
+def test_state_survives_ddp_and_bfloat16():
+    def program(rank):
+        layer = nn.Linear(1, 1)
+        layer.register_buffer("makes_ddp_broadcast", torch.zeros(1))
+        layer.metrics = nn.ModuleList([p.Mean(), p.BinnedAUROC(2), p.AUROC()])
+        model = nn.parallel.DistributedDataParallel(layer.bfloat16())
+        for _ in range(150 * (1 + rank)):
+            with torch.no_grad():
+                model(one := torch.ones(1, dtype=torch.bfloat16)) if _ < 3 else None
+            layer.metrics[0].update(one * rank)
+            for metric in layer.metrics[1:]:
+                metric.update(one * rank, [rank])
+        return [metric.compute() for metric in layer.metrics], list(layer.state_dict())
+
+    assert_equal(
+        on_ranks(program, 2)[1], ([2 / 3, 1, 1], ["weight", "bias", "makes_ddp_broadcast"])
+    )
+
+
+@pytest.mark.parametrize("make", ALL)
+def test_state_follows_the_device_and_keeps_no_graph(make):
+    feed(metric := make(), torch.arange(4.0, requires_grad=True))
+    tensors = []
+    p.nested.replace(
+        nn.Sequential(metric).to("meta")[0].state, torch.Tensor, lambda t, _: tensors.append(t)
+    )
+    assert tensors and all(t.is_meta and not t.requires_grad for t in tensors)
+
+
+@pytest.mark.parametrize("share_tied", [0, 0.6, 0.99, 1])
+def test_no_rank_receives_much_more_than_its_share(share_tied):
+    def program(rank):
+        torch.manual_seed(rank)
+        scores = (torch.rand(20_000) + rank) * (torch.rand(20_000) >= share_tied)
+        (metric := p.AUROC()).update(scores, torch.rand(20_000) < 0.3)
+        metric.compute()
+
+    trace = ddplab.launch(program, 4)._report.trace
+    for rank, state in enumerate(trace.ranks):
+        calls = [trace.call(rank, index) for index in range(len(state.ids))]
+        assert sum(sum(call.expects) for call in calls if call.op == "all_to_all_single") < 22_000
+        assert max(call.numel for call in calls if call.op != "all_to_all_single") < 5000
+
+
+def test_ranks_may_hold_different_dtypes_and_infinities():
+    def program(rank):
+        scores = [torch.tensor([0.1, math.inf]), [0.1, -math.inf], torch.tensor([0, 7])][rank]
+        (metric := p.AUROC()).update(scores, [rank == 0, rank != 1])
+        return metric.compute()
+
+    assert on_ranks(program) == [1, 1, 1]  # float32's 0.1 is a little above float64's
+
+
+@pytest.mark.parametrize(
+    ("make", "bad", "said"),
+    [
+        (p.AUROC, ([0.5, math.nan], [0, 1]), "a score is NaN"),
+        (p.BinnedROC, ([0.5, math.nan], [0, 1]), "a score is NaN"),
+        (p.AveragePrecision, ([0.5, 0.1], [0, 2]), "labels must be 0 or 1, not 2"),
+        (p.BinnedAUROC, ([0.5, 0.1], [0.5, 1]), "labels must be 0 or 1, not 0.5"),
+        (p.ROC, ([0.5], [0, 1]), "differ in shape: [1] and [2]"),
+        (p.AUROC, (np.eye(2), np.eye(2)), "num_labels is None"),
+        (p.AUROC, ([1],), "TypeError"),
+        (p.Accuracy, ([0.3, 0.7], [0, 1]), "class indices"),
+        (p.MeanAbsoluteError, ([math.nan], [0]), "is NaN"),
+        (p.Mean, ([1], [-1]), "not negative"),
+        (ALL[-1], ([1], [1, 2]), "differ in length"),
+    ],
+)
+def test_one_ranks_bad_data_is_remembered_and_raised_on_all(make, bad, said):
+    def program(rank):
+        metric = make()
+        if rank == 1:
+            metric.update(*bad)
+        metric.update([0, 1], [0, 1])
+        metric.compute()
+
+    assert all("On rank 1" in text and said in text for text in errors_on_ranks(program))
+
+
+def test_ranks_with_different_settings_are_told():
+    messages = errors_on_ranks(lambda rank: p.BinnedAUROC(10 + rank).compute())
+    assert all("disagree on the metric" in message for message in messages)
+
+
+def test_undefined_metrics_are_nan_with_a_warning():
+    def program(rank):
+        for make in ALL:
+            metrics = [make()]
+            if make in SCORED + BINNED:
+                metrics.append(make())
+                metrics[1].update([0.2, 0.4], [0, 0])
+            for metric in metrics:
+                with pytest.warns(UserWarning, match="is NaN"):
+                    value = metric.compute()
+                assert (value[1] if isinstance(value, tuple) else value).isnan().all()
+
+    on_ranks(program, 2)
+
+
+def test_map_leaves_out_a_class_without_positives():
+    for average, expected in [("macro", 0.5), (None, torch.tensor([0.5, math.nan]))]:
+        metric = p.AveragePrecision(num_labels=2, average=average)
+        metric.update([[0.9, 0.5], [0.1, 0.5]], [[0, 0], [1, 0]])
+        with pytest.warns(UserWarning, match=r"labels \[1\]"):
+            assert_equal(metric.compute(), expected)
+
+
+def test_logits_in_a_binned_metric_get_a_warning():
+    (metric := p.BinnedAUROC()).update([-3, 4], [0, 1])
+    with pytest.warns(UserWarning, match="outside 0.0 to 1.0"):
+        assert metric.compute() == 1
