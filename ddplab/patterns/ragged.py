@@ -4,10 +4,12 @@ Each rank sends a description of its data, with the small tensors inside it, so 
 no more than one. A large tensor follows by itself, straight into the result, without padding.
 """
 
+import math
 import pickle
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -90,13 +92,19 @@ class _Parcel:
         if tensor.layout != torch.strided:
             raise ValueError(f"{path} is sparse. Call .to_dense() on it.")
         self._devices[path] = tensor.device
-        is_small = tensor.nbytes <= _SMALL
-        device = "cpu" if is_small else self._world.device
-        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor.detach())
-        if is_small:
+        if tensor.nbytes <= _SMALL:
+            copy = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
             return _Slot(tuple(tensor.shape), tensor.dtype, _as_bytes(copy).numpy().tobytes())
-        self.large.append(copy)
-        return _Slot(tuple(tensor.shape), tensor.dtype, None)
+        slot = _Slot(tuple(tensor.shape), tensor.dtype, None)
+        self.large.append(self._room_for(slot).copy_(tensor.detach()))
+        return slot
+
+    def _room_for(self, slot: _Slot) -> Tensor:
+        if self._world.device.type != "cpu":
+            return torch.empty(slot.shape, dtype=slot.dtype, device=self._world.device)
+        # NumPy asks Linux for huge pages. Filling torch's small ones takes longer.
+        memory = np.empty(math.prod(slot.shape) * slot.dtype.itemsize, dtype=np.uint8)
+        return torch.from_numpy(memory).view(slot.dtype).view(slot.shape)
 
     def unpack(self, description: bytes, place: int) -> tuple[Any, list[Tensor]]:
         """The data of the rank at this place in the group, and its large tensors, yet to fill."""
@@ -107,10 +115,8 @@ class _Parcel:
                 return torch.frombuffer(bytearray(slot.content), dtype=slot.dtype).view(slot.shape)
             if slot.content is not None:
                 return torch.empty(slot.shape, dtype=slot.dtype)
-            if place == self._world.rank:
-                large.append(self.large[len(large)])
-            else:
-                large.append(torch.empty(slot.shape, dtype=slot.dtype, device=self._world.device))
+            is_own = place == self._world.rank
+            large.append(self.large[len(large)] if is_own else self._room_for(slot))
             return large[-1]
 
         return replace(pickle.loads(description), _Slot, tensor_for), large

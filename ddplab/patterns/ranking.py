@@ -58,7 +58,7 @@ def _areas(scores: Array, labels: Array, world: World) -> _Areas:
     all_positives, all_negatives = in_segment.sum(1)
     sums = np.zeros(2)
 
-    def add(weight: Array | int, true: Array, false: Array, tied: Array) -> None:
+    def add(weight: Array, true: Array, false: Array, tied: Array) -> None:
         """For positives with `true` and `false` scores at or above them, `tied` of the false."""
         sums[0] += (weight * (all_negatives - false + tied / 2)).sum()
         sums[1] += (weight * (true / np.maximum(true + false, 1))).sum()
@@ -66,10 +66,10 @@ def _areas(scores: Array, labels: Array, world: World) -> _Areas:
     if world.rank == 0:  # The positives on the cuts are everyone's, so one rank counts them.
         true, false = from_segment[:, 1::2]
         add(in_segment[0, 1::2], true, false, in_segment[1, 1::2])
-    for some in _chunks(positives):
+    for distinct, starts, repeats in _runs(positives):
         true, false = from_segment[:, 2 * world.rank]
-        below, up_to = (_search(negatives, some, side) for side in ("left", "right"))
-        add(1, true - _search(positives, some, "left"), false - below, up_to - below)
+        below, tied = _below_and_tied(negatives, distinct)
+        add(repeats, true - starts, false - below, tied)
     wins, precisions = world.sum(torch.from_numpy(sums)).tolist()
     pairs = float(all_positives) * all_negatives
     return _Areas(float(ratio(wins, pairs)), float(ratio(precisions, all_positives)))
@@ -112,12 +112,21 @@ def _swap(values: Array, edges: Array, counts: Array, world: World) -> Array:
     return ours
 
 
-def _chunks(values: Array) -> Iterator[Array]:
-    return (values[start : start + CHUNK] for start in range(0, len(values), CHUNK))
+def _runs(values: Array) -> Iterator[tuple[Array, Array, Array]]:
+    """A chunk at a time: the distinct values, where each first stands, and its repeats there."""
+    for offset in range(0, len(values), CHUNK):
+        chunk = values[offset : offset + CHUNK]
+        first = np.flatnonzero(np.r_[True, chunk[1:] != chunk[:-1]])
+        starts = np.r_[values.searchsorted(chunk[0]), offset + first[1:]]
+        yield chunk[first], starts, np.diff(first, append=len(chunk))
 
 
-def _search(haystack: Array, needles: Array, side: str) -> Array:
-    """searchsorted for sorted needles. Narrowing the haystack first keeps it in the cache."""
-    start, end = haystack.searchsorted(needles[0]), haystack.searchsorted(needles[-1], "right")
-    found: Array = start + haystack[start:end].searchsorted(needles, side)  # type: ignore[call-overload]
-    return found
+def _below_and_tied(values: Array, scores: Array) -> tuple[Array, Array]:
+    """How many of the values lie below each score, and how many equal it. Both are sorted."""
+    start, end = values.searchsorted(scores[0]), values.searchsorted(scores[-1], "right")
+    near = values[start:end]  # small enough for the cache
+    below, tied = near.searchsorted(scores), np.zeros(len(scores), dtype=np.int64)
+    if len(near):
+        equal = np.flatnonzero(near.take(below, mode="clip") == scores)
+        tied[equal] = near.searchsorted(scores[equal], "right") - below[equal]
+    return start + below, tied
