@@ -55,11 +55,11 @@ def _live(job: Job, folder: Folder, rank: int) -> None:
     run_is_over = _listen_for_the_end(folder, rank)
     _take_on_surroundings(job, folder, rank)
     rendezvous.set_up(folder, rank, options.world_size)
-    recorder = Recorder(folder.events(rank), job.sources)
+    recorder = Recorder(job.sources)
     margin = 0 if options.let_hang else _BACKEND_MARGIN
     groups = hooks.install(recorder, timedelta(seconds=options.timeout + margin))
 
-    recorder.write(Started(time.time()))
+    recorder.open(folder.events(rank), Started(time.time()))
     try:
         if job.function is None:
             programs.run_script(job)

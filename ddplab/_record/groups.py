@@ -5,7 +5,7 @@ import functools
 import inspect
 import sys
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -19,8 +19,10 @@ from ddplab._trace.events import Group
 class Groups:
     """Gives each group a name that is the same on every rank."""
 
-    def __init__(self, recorder: Recorder, timeout: timedelta) -> None:
+    def __init__(self, recorder: Recorder, timeout: timedelta | None) -> None:
         self.is_start_up = False  # set while the launcher makes the default group itself
+        # Called with the rank and the world size, if a process that is not recorded becomes a rank.
+        self.on_new_rank: Callable[[int, int], None] | None = None
         self._recorder = recorder
         self._timeout = timeout  # for groups to which the program gives none
         self._known: dict[dist.ProcessGroup, Group | None] = {}
@@ -46,9 +48,10 @@ class Groups:
 
         @functools.wraps(original)
         def helper(*args: Any, **kwargs: Any) -> Any:
-            if not self._recorder.is_on:
-                return original(*args, **kwargs)
-            return self._create(original, signature.bind(*args, **kwargs).arguments)
+            given = signature.bind(*args, **kwargs).arguments
+            if not self._recorder.is_on and self.on_new_rank and not given["global_ranks_in_group"]:
+                self.on_new_rank(given["group_rank"], given["group_size"])
+            return self._create(original, given) if self._recorder.is_on else original(**given)
 
         c10d._new_process_group_helper = helper
 
@@ -64,8 +67,9 @@ class Groups:
             group = self._declare(name, ranks, self._world if is_counted else "")
 
         has_no_timeout = given.get("timeout") == c10d._get_default_timeout(given["backend"])
-        if has_no_timeout and not is_default:  # Waiting for the default group is start-up.
-            given["timeout"] = self._timeout
+        timeout = self._timeout if has_no_timeout else None
+        if timeout and not is_default:  # Waiting for the default group is start-up.
+            given["timeout"] = timeout
         create = functools.partial(original, **given)
         if self.is_start_up:
             handle, store = create()
@@ -82,8 +86,8 @@ class Groups:
             # Never freed, not even at exit. Freeing a DDP model after its group can deadlock,
             # and a finished rank must keep its connections so that its peers really block.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(handle))
-            if has_no_timeout and is_default:
-                handle.set_timeout(self._timeout)
+            if timeout and is_default:
+                handle.set_timeout(timeout)
         return handle, store
 
     def _declare(self, name: str, ranks: Sequence[int], parent: str) -> Group:

@@ -4,6 +4,7 @@ Patching `dist.all_reduce` would miss the calls that DDP makes from C++. Everyth
 torch's dispatcher, though, where a kernel at the BackendSelect key runs just before gloo's.
 """
 
+import contextlib
 import functools
 import os
 import sys
@@ -16,8 +17,19 @@ import torch
 import torch.distributed as dist
 
 from ddplab._record.groups import Groups
-from ddplab._record.operators import OPERATORS, Operator, dtype_and_shape, first_tensor, pieces
+from ddplab._record.operators import (
+    IN_PLACE,
+    MIXING,
+    OPERATORS,
+    Operator,
+    dtype_and_shape,
+    first_tensor,
+    has_gaps,
+    pieces,
+)
 from ddplab._record.recorder import Arguments, Recorder
+from ddplab._record.samplers import Samplers
+from ddplab._record.training import Training
 from ddplab._record.waits import Pending, Waits
 from ddplab._trace.events import Group, Refused
 
@@ -28,23 +40,44 @@ _NO_TIMEOUT_MS = 30 * 60 * 1000  # what torch passes where the program gave none
 kernels: list[tuple[torch.library.Library, Any, Callable[..., Any]]] = []
 
 
-def install(recorder: Recorder, timeout: timedelta) -> Groups:
+def install(recorder: Recorder, timeout: timedelta | None) -> Groups:
     """Record from now on. `timeout` is for groups to which the program gives none."""
     groups, waits = Groups(recorder, timeout), Waits(recorder)
-    groups.install()
-    for wrapper in waits.install():
-        _never_compile(wrapper)
-    for name, operator in OPERATORS.items():
-        if packet := getattr(torch.ops.c10d, name, None):
-            register(packet.default, _kernel(packet.default, operator, recorder, groups, waits))
+    training = Training(recorder, groups)
+    samplers = Samplers(recorder, training)
 
-    wait_tensor = torch.ops._c10d_functional.wait_tensor.default
+    def calls() -> None:
+        for name, operator in OPERATORS.items():
+            if packet := getattr(torch.ops.c10d, name, None):
+                watchers = recorder, groups, waits, training, samplers
+                register(packet.default, _kernel(packet.default, operator, *watchers))
 
-    def waiting_kernel(keys: Any, tensor: torch.Tensor) -> torch.Tensor:
-        return waits.wait_tensor(lambda: wait_tensor.redispatch(keys & _BELOW, tensor), tensor)
+    def functional() -> None:
+        wait_tensor = torch.ops._c10d_functional.wait_tensor.default
 
-    register(wait_tensor, waiting_kernel)
-    _follow_threads(recorder)
+        def kernel(keys: Any, tensor: torch.Tensor) -> torch.Tensor:
+            return waits.wait_tensor(lambda: wait_tensor.redispatch(keys & _BELOW, tensor), tensor)
+
+        register(wait_tensor, kernel)
+
+    # Each rests on private parts of torch or Python, which another version may not have.
+    parts: dict[str, Callable[[], list[Callable[..., Any]] | None]] = {
+        "the creation of groups": groups.install,
+        "waits for asynchronous calls": waits.install,
+        "collectives": calls,
+        "waits for functional collectives": functional,
+        "DDP's batches and optimizer steps": training.install,
+        "samplers": samplers.install,
+        "threads": lambda: _follow_threads(recorder),
+    }
+    for lost, part in parts.items():
+        try:
+            for wrapper in part() or ():
+                _never_compile(wrapper)
+        except (AttributeError, TypeError, RuntimeError) as error:
+            print(
+                f"ddplab cannot see {lost} in torch {torch.__version__}: {error}", file=sys.stderr
+            )
     if hasattr(os, "register_at_fork"):  # A DataLoader worker is not the rank.
         os.register_at_fork(after_in_child=lambda: setattr(recorder, "is_on", False))
     return groups
@@ -59,13 +92,20 @@ def register(overload: Any, kernel: Callable[..., Any]) -> None:
 
 def _never_compile(function: Callable[..., Any]) -> None:
     """As torch.compiler.disable, which would cost each new interpreter seconds of imports."""
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    with contextlib.suppress(AttributeError):  # Without it, only torch.compile is the worse.
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
 def _kernel(
-    overload: Any, operator: Operator, recorder: Recorder, groups: Groups, waits: Waits
+    overload: Any,
+    operator: Operator,
+    recorder: Recorder,
+    groups: Groups,
+    waits: Waits,
+    training: Training,
+    samplers: Samplers,
 ) -> Callable[..., Any]:
     names = [argument.name for argument in overload._schema.arguments]
     redispatch = overload.redispatch
@@ -74,8 +114,8 @@ def _kernel(
 
     def kernel(keys: Any, *args: Any) -> Any:
         given = dict(zip(names, args, strict=False))  # Trailing defaults are left out.
-        group = groups.find(dist.ProcessGroup.unbox(given["process_group"]))
-        if group is None or not recorder.is_on or keys.has(torch._C.DispatchKey.Meta):
+        group = recorder.is_on and groups.find(dist.ProcessGroup.unbox(given["process_group"]))
+        if not group or keys.has(torch._C.DispatchKey.Meta):
             return redispatch(keys & _BELOW, *args)
 
         task = torch._C._current_graph_task_id()
@@ -91,6 +131,10 @@ def _kernel(
             name = "gradient {op} in backward()" if is_gradient else "{op} in backward()"
         arguments = _arguments(operator, given, group, reduce_ops if place.is_autograds else {})
         call = recorder.begin(arguments, place, name, continues, thread, blocks=not is_async)
+        if in_backward:
+            training.saw_gradient(args[0])
+        elif operator.op in MIXING and not place.waited_in_cpp:
+            recorder.note_names(call, place, sys._getframe().f_back)
         if not returns_work:
             return recorder.until_done(thread, redispatch, keys & _BELOW, *args)
         try:
@@ -109,6 +153,8 @@ def _kernel(
         work = dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
         if not is_async:
             recorder.until_done(thread, bool if work is None else waits.plain_wait, work)
+            if samplers.padded_length and operator.op in ("all_reduce", "reduce"):
+                samplers.saw_sum(call, args[0][0])
         elif work is not None:
             from_anyone = operator.op == "recv" and arguments.peer is None
             pending = Pending(call, group.ranks if from_anyone else ())
@@ -142,6 +188,7 @@ def _arguments(
         pieces(given, operator.sends, members),
         pieces(given, operator.expects, members),
         0 < given.get("timeout", 0) < _NO_TIMEOUT_MS,
+        operator.op in IN_PLACE and any(map(has_gaps, given[operator.tensor or ""])),
     )
 
 

@@ -36,6 +36,11 @@ OPERATORS = {
     "recv_any_source_": Operator("recv", "tensors"),
 }
 
+# For these gloo takes the address of a tensor and ignores its strides. Others copy, or refuse.
+IN_PLACE = ("all_reduce", "broadcast", "reduce", "scatter")
+# These mix what the ranks give, so it matters that all give the same thing in the same turn.
+MIXING = ("all_reduce", "all_gather", "all_gather_into_tensor", "reduce_scatter_tensor")
+
 REDUCE_OPS = {
     op.value: name for name, op in torch.distributed.ReduceOp.RedOpType.__members__.items()
 }
@@ -61,6 +66,14 @@ def pieces(given: dict[str, Any], name: str | None, members: int) -> tuple[int, 
     if not rows:
         return (value.numel() // members,) * members
     return tuple(count * value.shape[1:].numel() for count in rows)
+
+
+def has_gaps(tensor: torch.Tensor) -> bool:
+    """Whether its elements fail to fill one stretch of memory, in whatever order."""
+    if tensor.layout != torch.strided or tensor.is_contiguous():
+        return False
+    by_stride = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    return not tensor.permute(by_stride).is_contiguous()
 
 
 def first_tensor(value: Any) -> torch.Tensor | None:

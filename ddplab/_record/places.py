@@ -17,11 +17,12 @@ _WAITED_IN_CPP = {
     "_pre_forward": "bucket order {op} in DDP's forward()",
 }
 _C10D = os.path.join("torch", "distributed", "distributed_c10d.py")
+PLAIN = (_C10D, os.path.join("torch", "distributed", "c10d_logger.py"))
 _DDP = tuple(
     os.path.join("torch", *parts)
     for parts in (("nn", "parallel", "distributed.py"), ("distributed", "utils.py"))
 )
-_HOOKS = (PACKAGE + "_record", PACKAGE + "_launcher")
+HOOKS = (PACKAGE + "_record", PACKAGE + "_launcher")
 _WRAPPERS = ("__call__", "_call_impl", "_wrapped_call_impl", "__enter__", "__exit__", "__next__")
 
 
@@ -32,6 +33,7 @@ class Place(NamedTuple):
     name: str  # a template with {op} in it
     waited_in_cpp: bool
     is_autograds: bool  # made by the engine itself, as DDP's gradient calls are: no Python between
+    is_direct: bool  # the user's line called torch.distributed itself
     entry: int  # how far out the frame lies that the user's line called, or -1
     codes: list[CodeType]  # kept alive, since the cache knows them by their id()
 
@@ -60,7 +62,7 @@ class Places:
         is_users = [self._sources.is_users(code.co_filename) for code in codes]
         users = list(itertools.compress(frames, is_users))
         depth = is_users.index(True) if users else len(frames)
-        between = [code for code in codes[:depth] if not code.co_filename.startswith(_HOOKS)]
+        between = [code for code in codes[:depth] if not code.co_filename.startswith(HOOKS)]
         in_ddp = bool(between) and between[0].co_filename.endswith(_DDP)
         hidden = _WAITED_IN_CPP.get(between[0].co_name) if in_ddp else None
         return Place(
@@ -72,6 +74,7 @@ class Places:
             name=hidden or _name(between),
             waited_in_cpp=hidden is not None,
             is_autograds=bool(codes) and codes[0].co_name == "_engine_run_backward",
+            is_direct=bool(users) and all(code.co_filename.endswith(PLAIN) for code in between),
             entry=depth - 1 if users else -1,
             codes=codes,
         )

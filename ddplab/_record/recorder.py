@@ -10,12 +10,15 @@ from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
+from ddplab._record.names import NameReader
 from ddplab._record.operators import REDUCE_OPS
 from ddplab._record.places import Place, Places
-from ddplab._record.sources import Sources
+from ddplab._record.sources import Sources, printable
 from ddplab._trace import events as ev
 
+STOPPED = "ddplab has stopped recording:"
 Result = TypeVar("Result")
 _encode = msgspec.json.Encoder().encode
 _CONTROL_FLOW = (StopIteration, StopAsyncIteration, GeneratorExit)
@@ -35,26 +38,49 @@ class Arguments(NamedTuple):
     sends: tuple[int, ...] = ()
     expects: tuple[int, ...] = ()
     bounded: bool = False
+    has_gaps: bool = False
 
 
 class Recorder:
-    def __init__(self, path: Path, sources: Sources) -> None:
-        self.is_on = True
+    def __init__(self, sources: Sources, *, hides_strings: bool = False) -> None:
+        self.is_on = False
         self.sources = sources
-        self._file = os.open(path, os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0))
+        self.calls = 0
         self._places = Places(sources)
-        self._lock = threading.RLock()
-        self._ids: dict[Hashable, int] = {}
-        self._definitions = 0
-        self._calls = 0
-        self._main = threading.get_ident()
+        self._names = NameReader(ev.hashed if hides_strings else printable)
         self._threads: dict[int, bool] = {}  # those that may make a call: is it a daemon?
         self._python_threads: set[int] = set()
+        self._lock = threading.RLock()
+
+    def open(self, path: Path, *first: ev.Event) -> None:
+        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
+        self._file = os.open(path, flags, 0o666)
+        self._lock = threading.RLock()
+        self._ids: dict[Hashable, int] = {}
+        self._definitions = self.calls = 0
+        self._main = threading.main_thread().ident or 0
+        self.is_on = True
+        for event in first:
+            self.write(event)
+        for thread in threading.enumerate():
+            if thread.ident and thread.ident != self._main:
+                self.thread_started(thread.ident, thread.daemon)
 
     def write(self, event: ev.Event) -> None:
         # One unbuffered write: what has been written survives SIGKILL.
         if self.is_on:
-            os.write(self._file, _encode(event) + b"\n")
+            try:
+                os.write(self._file, _encode(event) + b"\n")
+            except OSError as error:  # A full disk ends the recording, not the job.
+                self.is_on = False
+                print(f"{STOPPED} {error}", file=sys.stderr)
+
+    def here(self) -> Place:
+        return self._places.find(sys._getframe(1))[0]
+
+    def note_names(self, call: int, place: Place, frame: FrameType | None) -> None:
+        if values := self._names.read(place, frame):
+            self.write(ev.Names(call, values))
 
     def place(self, frame: FrameType | None, in_backward: bool) -> tuple[Place, bool]:
         """Where a call comes from, and whether it continues a pass through the user's line."""
@@ -106,7 +132,7 @@ class Recorder:
         """Write down a call that is about to start, and return its number."""
         exception = sys.exception()
         handling = None if exception is None else self._handling(exception)
-        key = (given, place.number, name, continues, handling)
+        key = (given, place.number, name, continues, handling, blocks)
         with self._lock:
             call_id = self._ids.get(key)
             if call_id is None:
@@ -114,10 +140,13 @@ class Recorder:
                     self._ids.clear()
                 call_id = self._ids[key] = self._definitions
                 self._definitions += 1
-                self.write(ev.Define(call_id, _call(given, place, name, continues, handling)))
+                call = _call(given, place, name, continues, handling)
+                # A batch of sends and receives may get a single handle, which is none of theirs.
+                needs_wait = not blocks and place.is_direct and not name.startswith(("batch", "_"))
+                self.write(ev.Define(call_id, replace(call, needs_wait=needs_wait)))
             self.write(ev.Begin(call_id, time.time(), thread, blocks))
-            self._calls += 1
-            return self._calls - 1
+            self.calls += 1
+            return self.calls - 1
 
     def until_done(self, thread: int, wait: Callable[..., Result], *args: Any) -> Result:
         """Run the wait that the last `Begin` or `Wait` announced, and write how it ended."""
@@ -156,4 +185,5 @@ def _call(
         handling=handling,
         continues=continues,
         bounded=given.bounded,
+        has_gaps=given.has_gaps,
     )

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from ddplab._record.recorder import Recorder
-from ddplab._trace.events import Done, Wait
+from ddplab._trace.events import Claimed, Done, Wait
 
 _MOST_TENSORS = 1024
 
@@ -40,6 +40,7 @@ class Waits:
             self._passed_on(work.get_future),
             self._passed_on(future.then),
         )
+        work.is_completed = self._polled(work.is_completed)
         module: Any = dist
         module._broadcast_coalesced = self._batched(module._broadcast_coalesced)
         return [work.wait, work.get_future, module._broadcast_coalesced]
@@ -130,6 +131,16 @@ class Waits:
             future = original(handle, *args, **kwargs)
             if pending := self._handles.get(handle):
                 self._handles[future] = Pending(pending.call)
+                self._recorder.write(Claimed(pending.call))
             return future
 
         return derive
+
+    def _polled(self, original: Callable[[Any], bool]) -> Callable[[Any], bool]:
+        def is_completed(handle: Any) -> bool:
+            is_done = original(handle)
+            if is_done and (pending := self._handles.get(handle)):
+                self._recorder.write(Claimed(pending.call))
+            return is_done
+
+        return is_completed

@@ -4,6 +4,7 @@ A rank describes each distinct call once (`Define`). After that, making the call
 short lines (`Begin`, `Done`). Calls are numbered by the order of their `Begin` lines.
 """
 
+import hashlib
 import math
 from typing import Literal
 
@@ -63,6 +64,8 @@ class Call(Struct, frozen=True, omit_defaults=True):
     continues: bool = False  # not the first call of this pass through the user's line
     bounded: bool = False  # the program gave this call a timeout of its own
     refused: bool = False  # torch rejected the arguments, so no peer saw the call
+    needs_wait: bool = False  # the user's own line was given the handle
+    has_gaps: bool = False  # it works in place, on a tensor that skips memory
 
     @property
     def numel(self) -> int:
@@ -79,6 +82,17 @@ class Call(Struct, frozen=True, omit_defaults=True):
 
 class _Event(Struct, array_like=True, tag=str.lower, gc=False):
     pass
+
+
+class Header(_Event):
+    """The first line of a file that `ddplab record` writes."""
+
+    format: int
+    rank: int
+    world_size: int
+    run: str  # the launcher's name for the job, if it has one
+    restart: int
+    time: float
 
 
 class Started(_Event):
@@ -125,6 +139,12 @@ class Done(_Event):
     source: int | None = None  # who sent, for a receive from any rank
 
 
+class Claimed(_Event):
+    """The program took a call's future, or saw that it had completed. That counts as waiting."""
+
+    call: int
+
+
 class Refused(_Event):
     call: int
     thread: int
@@ -148,4 +168,68 @@ class Finished(_Event):
     time: float
 
 
-Event = Started | Group | Define | Begin | Wait | Done | Refused | Threads | Raised | Finished
+class Names(_Event):
+    """The short strings in loop variables and parameters of the frames that made a call."""
+
+    call: int
+    values: dict[str, str]  # by "function:variable"
+
+
+class Step(_Event):
+    """Checksums of a DDP model after an optimizer step. Only some steps have one."""
+
+    time: float
+    calls: int  # how many the rank had made by then
+    group: str
+    model: int  # counted within the group
+    number: int  # from 1
+    place: int  # how many steps before it had no call between them and this one
+    stack: Stack
+    parameters: dict[str, int]
+    settings: int  # the optimizer's, such as the learning rate
+    forwards: int  # through the wrapper and with gradients, since the last step
+    synced: int  # those of them that were not under no_sync()
+    forward: Stack
+    batch: int | None  # None if the inputs are constant, or of a type that we cannot read
+    gradient: int | None  # this rank's own, before it was averaged
+
+
+class Pass(_Event):
+    """A DistributedSampler starts to give out indices."""
+
+    time: float
+    calls: int
+    steps: int  # optimizer steps so far
+    stack: Stack
+    sampler: str  # the same for the same dataset and seed, while no new model is made
+    length: int  # of the dataset
+    epoch: int
+    order: int | None  # a checksum of the indices, if they are shuffled
+    repeats: tuple[int, ...]  # the indices that this rank got as padding
+    is_prefetched: bool  # by workers, so the loop ends some time after the sampler
+
+
+class PassEnd(_Event):
+    number: int  # of the Pass, from 0
+    calls: int
+    steps: int
+    without_grad: bool
+
+
+class Counted(_Event):
+    """A sum over the ranks came to the dataset's true length, so padding was allowed for."""
+
+    call: int
+
+
+Fact = Names | Step | Pass | PassEnd | Counted
+Event = (
+    (Header | Started | Group | Threads | Raised | Finished)
+    | (Define | Begin | Wait | Done | Claimed | Refused)
+    | Fact
+)
+
+
+def hashed(text: str) -> str:
+    """What a file holds in place of a variable's string."""
+    return "#" + hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]

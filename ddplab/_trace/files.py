@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
-from ddplab._trace.events import Call, Event, Group
+from ddplab._trace.events import Call, Event, Fact, Group, Names, hashed
 from ddplab._trace.findings import Finding, Status
 from ddplab._trace.trace import Cutoff, Rank, Trace
 
@@ -64,7 +65,7 @@ def save(
         outputs=outputs,
         calls=trace.calls,
         groups=list(trace.groups.values()),
-        ranks=trace.ranks,
+        ranks=[replace(rank, facts=list(map(_private, rank.facts))) for rank in trace.ranks],
         cutoff=trace.cutoff,
         limit=trace.limit,
         stopped_at=trace.stopped_at,
@@ -78,6 +79,12 @@ def save(
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _private(fact: Fact) -> Fact:
+    if isinstance(fact, Names):
+        return Names(fact.call, {variable: hashed(text) for variable, text in fact.values.items()})
+    return fact
 
 
 def load(path: Path) -> tuple[Status, list[Finding], list[str], Trace]:

@@ -15,6 +15,14 @@ KINDS = (
     "wait-cycle",
     "rank-failed",
     "stalled",
+    "different-order",
+    "unwaited",
+    "not-contiguous",
+    "replicas-diverged",
+    "same-data",
+    "repeated-samples",
+    "same-shuffle",
+    "known-error",
 )
 
 

@@ -4,7 +4,7 @@ import bisect
 import math
 from array import array
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 else:
     Ints = Floats = array
 
+Fact = TypeVar("Fact")
 Cutoff = Literal["timeout", "deadline", "interrupt"]
 
 
@@ -54,6 +55,7 @@ class Rank(Struct):
     failed_at: float | None = None
     finished_at: float | None = None
     stood: Stack = ()  # where it was when it crashed, or when the run was cut off
+    facts: list[ev.Fact] = []
 
     @property
     def is_over(self) -> bool:
@@ -62,6 +64,9 @@ class Rank(Struct):
     @property
     def succeeded(self) -> bool:
         return self.is_over and self.failed_at is None
+
+    def all(self, kind: type[Fact]) -> list[Fact]:
+        return [fact for fact in self.facts if isinstance(fact, kind)]
 
     def exited(self, code: int, time: float) -> None:
         """The process is gone, and not by our hand."""
@@ -164,6 +169,10 @@ class Trace:
                 state.ended[index] = 0.0
                 state.broken = Waiting((index,), state.began[index])
                 self._amend(rank, index, refused=True)
+            case ev.Claimed(index) if math.isnan(state.waited[index]):
+                state.waited[index] = 0.0
+            case ev.Names() | ev.Step() | ev.Pass() | ev.PassEnd() | ev.Counted():
+                state.facts.append(event)
             case ev.Threads(helpers, daemons):
                 state.helpers, state.daemons = helpers, daemons
             case ev.Started(time):

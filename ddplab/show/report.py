@@ -1,5 +1,6 @@
 """What a report says, apart from how it looks. The text and the HTML are both made from this."""
 
+import itertools
 import re
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -107,10 +108,11 @@ def _rows(finding: Finding) -> list[Row]:
     # Callers that all sites share tell them nothing apart, and the line before is enough.
     stacks = [site.stack for site in sites if site.stack]
     shared = set.intersection(*(set(stack[1:]) for stack in stacks)) if len(stacks) > 1 else set()
-    shown = [
-        site.stack[:1] + [f for f in site.stack[1:] if f not in shared][:_MOST_CALLERS]
-        for site in sites
-    ]
+    shown = []
+    for stack in (site.stack for site in sites):
+        # A comprehension or a lambda has a frame of its own, on its caller's line.
+        outer = [b for a, b in itertools.pairwise(stack) if (a.file, a.line) != (b.file, b.line)]
+        shown.append(stack[:1] + [frame for frame in outer if frame not in shared][:_MOST_CALLERS])
     functions = {(frame.file, frame.function) for frames in shown for frame in frames}
     with_file = len(functions) > 1 or any(file.endswith(".py") for file, _ in functions)
     rows = []

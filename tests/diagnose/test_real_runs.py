@@ -1,8 +1,8 @@
 import pytest
 
 import ddplab
-from tests.diagnose import correct, faulty
-from tests.diagnose.faulty import control_flow, others
+from tests.diagnose import correct, faulty, realistic  # noqa: F401 (it adds to PROGRAMS)
+from tests.diagnose.faulty import control_flow, others, silent
 
 
 @pytest.mark.parametrize(
@@ -27,6 +27,18 @@ def test_the_first_site_of_the_first_finding_is_to_blame(program, ranks, kind, s
 @pytest.mark.parametrize("program", correct.PROGRAMS)
 def test_a_correct_program_is_not_accused(program):
     ddplab.launch(program, 3).assert_clean()
+
+
+@pytest.mark.parametrize(
+    ("program", "reason"),
+    [
+        (silent.forward_bypasses_the_wrapper, "No forward pass went through"),
+        (silent.scheduler_on_one_rank, "learning rate"),
+        (silent.weights_changed_on_one_rank_late_in_the_run, "loaded on one rank"),
+    ],
+)
+def test_diverged_replicas_come_with_the_likely_reason(program, reason):
+    assert reason in ddplab.launch(program).findings[0].why
 
 
 def test_a_finished_rank_is_named_with_its_last_call():

@@ -1,0 +1,49 @@
+"""Checksums that tell whether two ranks hold the same thing, and nothing of what it is."""
+
+import zlib
+from collections.abc import Iterator, Mapping
+
+import torch
+
+_MOST_ELEMENTS = 1 << 14  # of one tensor, evenly spread
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Not sharded, sparse or without data."""
+    is_dense = tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested)
+    return type(tensor.data) is torch.Tensor and is_dense and not tensor.is_quantized
+
+
+def of_tensor(tensor: torch.Tensor, start: int = 0) -> int:
+    if not tensor.numel():
+        return start
+    flat = tensor.detach().reshape(-1)
+    sample = flat[:: (len(flat) // _MOST_ELEMENTS) | 1]  # odd, so as not to keep to one column
+    copy = torch.empty(len(sample), dtype=sample.dtype, device="cpu").copy_(sample)
+    return zlib.crc32(copy.view(torch.uint8).numpy().tobytes(), start)
+
+
+def of_text(value: object, start: int = 0) -> int:
+    return zlib.crc32(repr(value).encode(errors="replace"), start)
+
+
+def of_batch(batch: object, start: int) -> int | None:
+    """None if a part cannot be read, or if it is only a dummy, such as torch.ones(4)."""
+    is_varied = False
+    for leaf in _leaves(batch):
+        if isinstance(leaf, torch.Tensor) and is_plain(leaf):
+            start, flat = of_tensor(leaf, start), leaf.detach().reshape(-1)
+            is_varied = is_varied or len(flat) == 1 or bool((flat != flat[:1]).any())
+        elif isinstance(leaf, str | int | float | None):
+            start = of_text(leaf, start)
+        else:
+            return None
+    return start if is_varied else None
+
+
+def _leaves(value: object) -> Iterator[object]:
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _leaves(item)
+    else:
+        yield value

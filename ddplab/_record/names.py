@@ -1,0 +1,61 @@
+"""The short strings in the frames that make a call: the `name` of `for name in metrics`."""
+
+import dis
+import functools
+import inspect
+import sys
+from collections import Counter
+from collections.abc import Callable
+from types import CodeType, FrameType
+
+from ddplab._record.places import HOOKS, PLAIN, Place
+
+_LONGEST = 80
+# For each place: its first calls, and from then on a few in a row, now and then.
+_FIRST, _ROW, _EVERY = 256, 64, 8192
+
+
+class NameReader:
+    def __init__(self, disguise: Callable[[str], str]) -> None:
+        self._disguise = disguise
+        self._counts: Counter[int] = Counter()
+
+    def read(self, place: Place, frame: FrameType | None) -> dict[str, str] | None:
+        count = self._counts[place.number] = self._counts[place.number] + 1
+        if count > _FIRST and (count - 1) % _EVERY >= _ROW:
+            return None
+        values: dict[str, str] = {}
+        while frame is not None:
+            if variables := _candidates(frame.f_code):
+                for variable, text in _strings(frame, variables):
+                    values.setdefault(f"{frame.f_code.co_name}:{variable}", self._disguise(text))
+            frame = frame.f_back
+        return values
+
+
+@functools.lru_cache(maxsize=4096)
+def _candidates(code: CodeType) -> tuple[str, ...]:
+    """Parameters and loop variables. Other strings, such as a role, may rotate innocently."""
+    if code.co_filename.startswith((*HOOKS, "<frozen ")) or code.co_filename.endswith(PLAIN):
+        return ()
+    found = list(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+    is_target = False
+    for instruction in dis.get_instructions(code):
+        op, value = instruction.opname, instruction.argval
+        if is_target and op.startswith("STORE_"):
+            found += value if isinstance(value, tuple) else [value]
+        is_target = op == "FOR_ITER" or (is_target and op.startswith(("STORE_", "UNPACK", "EXT")))
+    return tuple(dict.fromkeys(found))
+
+
+def _strings(frame: FrameType, variables: tuple[str, ...]) -> list[tuple[str, str]]:
+    values = frame.f_locals
+    found = [(v, s) for v in variables if type(s := values.get(v)) is str and len(s) <= _LONGEST]
+    # Before Python 3.13, that left a copy of a function's variables in its frame, which would keep
+    # their tensors alive. We empty it, unless the program holds it too, from locals().
+    code = frame.f_code
+    is_copy = type(values) is dict and code.co_flags & inspect.CO_OPTIMIZED
+    if is_copy and sys.getrefcount(values) <= 3 and frame.f_trace is None:
+        for variable in code.co_varnames + code.co_cellvars + code.co_freevars:
+            values.pop(variable, None)
+    return found

@@ -1,0 +1,118 @@
+"""Programs that finish, with wrong results."""
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.data import DataLoader, DistributedSampler
+
+from tests.diagnose.faulty import average, case, one
+
+DATA = torch.arange(20.0).view(10, 2) / 20
+
+
+def silent(kind, ranks=2, says=""):
+    return case(kind, "ok", ranks, says)
+
+
+def learner():
+    model = DDP(nn.Linear(2, 1))
+    return model, torch.optim.SGD(model.parameters(), lr=0.1)
+
+
+@silent("different-order", ranks=3, says="paired 'a' on rank 0 with 'b' on rank 2")
+def names_rotated_through_a_helper(rank):
+    for _ in range(3):
+        for _name, value in dict.fromkeys("bca" if rank == 2 else "abc", 1).items():
+            average(one() * value)  # blame
+
+
+@silent("different-order", says="`key`")
+def names_in_a_comprehension_of_object_gathers(rank):
+    [dist.all_gather_object([0, 0], key) for key in ["x", "y"][:: (-1) ** rank]]  # blame
+
+
+@silent("different-order", says="same calls in a different order")
+def callbacks_in_another_order(rank):
+    def loss():
+        average(one())  # blame
+
+    def accuracy():
+        average(one())
+
+    for callback in [loss, accuracy][:: (-1) ** rank]:
+        callback()
+
+
+@silent("unwaited", says="rank 1 never waited")
+def only_the_last_handle_is_waited_for(rank):
+    handles = [dist.all_reduce(one(), async_op=True) for _ in range(3)]  # blame
+    for handle in handles[2 * rank :]:
+        handle.wait()
+    dist.barrier()
+
+
+@silent("not-contiguous", says="broadcast")
+def broadcast_into_every_other_element(rank):
+    dist.broadcast(one(6)[::2], 0)  # blame
+
+
+@silent("replicas-diverged", says="step 1 ")
+def forward_bypasses_the_wrapper(rank):
+    model, optimizer = learner()
+    model.module(DATA[rank]).backward()
+    optimizer.step()  # blame
+
+
+@silent("replicas-diverged", says="step 4 ")
+def scheduler_on_one_rank(rank):
+    model, optimizer = learner()
+    for step in range(5):
+        model(DATA[2 * step + rank]).backward()
+        optimizer.step()  # blame
+        if rank == 0 and step == 2:
+            optimizer.param_groups[0]["lr"] /= 10
+
+
+@silent("replicas-diverged", says="At step 200, the last one checked")
+def weights_changed_on_one_rank_late_in_the_run(rank):
+    model, optimizer = learner()
+    for step in range(300):
+        model(torch.rand(2)).backward()
+        optimizer.step()  # blame
+        model.module.bias.data += step == 250 and rank == 1
+
+
+@silent("same-data", ranks=3, says="ranks 0 and 2")
+def two_ranks_share_a_seed(rank):
+    model, optimizer = learner()
+    torch.manual_seed(rank % 2)
+    for _ in range(3):
+        model(input=torch.rand(2)).backward()  # blame
+        optimizer.step()
+
+
+@silent("same-data")
+def one_unsharded_batch(rank):
+    model, optimizer = learner()
+    for _ in range(3):
+        model(DATA).sum().backward()  # blame
+        optimizer.step()
+
+
+@silent("repeated-samples", ranks=3, says="samples 0 and 1 again: 12 are summed, of 10")
+def no_grad_inside_a_padded_loop(rank):
+    total = torch.zeros(())
+    for batch in DataLoader(DATA, 2, sampler=DistributedSampler(DATA, shuffle=False)):  # blame
+        with torch.inference_mode():
+            total = total + batch.sum()
+    dist.reduce(torch.tensor(total.item()), 0)
+
+
+@silent("same-shuffle")
+def no_set_epoch_with_a_prefetching_worker(rank):
+    model, _ = learner()
+    loader = DataLoader(DATA, 3, sampler=DistributedSampler(DATA), num_workers=1)
+    for _ in range(2):
+        for batch in loader:  # blame
+            model(batch).sum().backward()
