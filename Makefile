@@ -4,13 +4,13 @@ BIN := .venv/bin
 # Notebooks must start the kernel of .venv, whatever else is installed.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: lab test lint notebooks
+.PHONY: lab test lint notebooks slides soak test-conda test-wheel
 
 lab: .venv/course.installed
-	$(BIN)/jupyter lab --ip=127.0.0.1 $(LAB_FLAGS) notebooks/00_start_here.ipynb
+	$(BIN)/jupyter lab --ip=127.0.0.1 $(LAB_FLAGS) --LabApp.default_url=/lab/tree/00_start_here.ipynb notebooks
 
 test: lint
-	$(BIN)/pytest --nbval
+	$(BIN)/pytest --nbval --numprocesses=2 --dist=loadscope
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
@@ -21,6 +21,21 @@ lint: .venv/dev.installed
 # Builds and runs the notebooks. They are committed with their outputs, which nbval compares.
 notebooks: .venv/dev.installed
 	$(BIN)/python notebooks/build.py
+
+slides: .venv/dev.installed
+	cd slides && npm ci
+	$(BIN)/python -m slides.build
+
+soak: .venv/dev.installed
+	$(BIN)/python -m benchmarks.soak
+
+# The whole course from a wheel and from a git URL, in clean environments. `test` runs one lesson.
+test-wheel: .venv/dev.installed
+	DDPLAB_TEST_INSTALL=all $(BIN)/pytest tests/test_install.py
+
+test-conda:
+	micromamba create --yes --prefix $(CURDIR)/.conda --file environment.yml
+	micromamba run --prefix $(CURDIR)/.conda pytest --nbval $(PYTEST_FLAGS)
 
 .venv/%.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "ddplab needs Python 3.11 or newer: try make PYTHON=python3.11")'

@@ -3,16 +3,17 @@
 import importlib
 from typing import Any
 
+from ddplab._api.explaining import explain
 from ddplab._api.launching import launch
 from ddplab._api.run import Run, RunError, load
 from ddplab._trace.findings import Finding
 
-__all__ = ["Finding", "Run", "RunError", "launch", "load"]
+__all__ = ["Finding", "Run", "RunError", "explain", "launch", "load"]
 
 
 def __getattr__(name: str) -> Any:
     """These import torch or matplotlib, so they wait until they are used."""
-    if name in ("broken", "patterns", "testing"):
+    if name in ("broken", "course", "patterns", "testing"):
         return importlib.import_module(f"ddplab.{name}")
     raise AttributeError(f"module 'ddplab' has no attribute {name!r}")
 

@@ -2,7 +2,7 @@
 
 A source is Markdown, whose `python` blocks become cells. In an exercise, the lines after
 `# --- learner` go into the lesson, and those after `# --- solution` into its solutions, each up
-to `# ---`. The solutions notebook has the first code cell and the sections that hold exercises.
+to `# ---`. The solutions notebook has the imports and the sections that hold exercises.
 """
 
 import re
@@ -20,6 +20,12 @@ VERSIONS = re.compile(
     r"^ *# --- learner\n(?P<learner>.*?)^ *# --- solution\n(?P<solution>.*?)^ *# ---$\n?",
     re.MULTILINE | re.DOTALL,
 )
+GUARD = """\
+try:
+    %load_ext ddplab
+except ImportError:
+    wheel = "path/to/ddplab-VERSION-py3-none-any.whl"  # or its checkout: it is not on PyPI
+    raise ImportError(f'Install ddplab first: %pip install "{wheel}[course]"') from None"""
 METADATA = {
     "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
     "language_info": {"name": "python"},
@@ -34,8 +40,8 @@ def notebooks(source: Path) -> Iterator[tuple[Path, NotebookNode]]:
     """The lesson and, if it has exercises, its solutions. Neither has been run."""
     header = "---\njupyter:\n  jupytext:\n    split_at_heading: true\n---\n\n"
     cells = jupytext.reads(header + source.read_text(encoding="utf-8"), "md").cells
-    name = f"{source.stem}.ipynb"
-    yield HERE / name, _version(cells, "learner")
+    name, guard = f"{source.stem}.ipynb", v4.new_code_cell(GUARD)
+    yield HERE / name, _version([cells[0], guard, *cells[1:]], "learner")
 
     sections: list[list[NotebookNode]] = []
     for cell in cells:
@@ -46,7 +52,7 @@ def notebooks(source: Path) -> Iterator[tuple[Path, NotebookNode]]:
     if exercises:
         title = v4.new_markdown_cell(f"{cells[0].source.splitlines()[0]}: solutions")
         set_up = next(cell for cell in cells if cell.cell_type == "code")
-        yield HERE / "solutions" / name, _version([title, set_up, *exercises], "solution")
+        yield HERE / "solutions" / name, _version([title, guard, set_up, *exercises], "solution")
 
 
 def _version(cells: list[NotebookNode], version: str) -> NotebookNode:

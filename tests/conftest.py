@@ -54,3 +54,18 @@ def no_ghosts(scratch, monkeypatch):
     yield scratch
     wait_until(lambda: all(map(is_fork_server, set(me.children(recursive=True)) - before)))
     assert leftovers(scratch) == []
+
+
+@pytest.fixture
+def page():
+    """A page of Chromium: the one that CHROMIUM names, or else the one on the PATH."""
+    from playwright.sync_api import sync_playwright
+
+    names = [os.environ.get("CHROMIUM", ""), "chromium", "chromium-browser", "google-chrome"]
+    program = next(filter(None, map(shutil.which, names)), None)
+    if program is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program)
+        yield browser.new_page(viewport={"width": 1280, "height": 720})
+        browser.close()

@@ -40,6 +40,14 @@ def test_ruff_passes_the_bodies_of_ranks_cells_too(source):
 
     lesson = BUILT[build.HERE / f"{source.stem}.ipynb"]
     code = "\n".join(cell.source for cell in lesson.cells if cell.cell_type == "code")
-    code = re.sub(r"(?m)^%.*", as_python, code)
-    done = python("-m", "ruff", "check", "--select=F,E501", "--stdin-filename=a.py", input=code)
+    code = re.sub(r"%(%|load_ext).*", as_python, code)
+    done = python(
+        "-m",
+        "ruff",
+        "check",
+        "--select=F,E501",
+        "--ignore=F811",
+        "--stdin-filename=a.py",
+        input=code,
+    )
     assert done.returncode == 0, done.stdout

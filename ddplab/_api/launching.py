@@ -1,6 +1,7 @@
 """Running a function or a script on real ranks."""
 
 import contextlib
+import shlex
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,10 @@ from typing import Any
 from ddplab._api.run import Run, RunError
 from ddplab._diagnose import diagnose
 from ddplab._launcher import pickling, prepare, server, system
-from ddplab._launcher.job import Job, Options
+from ddplab._launcher.job import STARTS_RANKS, Job, Options
 from ddplab._launcher.supervisor import supervise
+from ddplab._trace.files import STOPPED
+from ddplab._trace.words import at_line
 from ddplab.show import live
 from ddplab.show.report import Report
 
@@ -60,15 +63,30 @@ def run_function(
     args: Sequence[Any],
     options: Options,
     labels: dict[str, object] | None = None,
+    *,
+    quiet: bool = False,
 ) -> Run:
     job, shipped = prepare.function_job(fn, args, options, labels)
-    return _run(job, live.for_this_process(), lambda path: pickling.load_result(path, shipped))
+    progress = live.Quiet() if quiet else live.for_this_process()
+    return _run(job, progress, lambda path: pickling.load_result(path, shipped))
 
 
-def run_script(argv: Sequence[str], is_module: bool, options: Options) -> Run:
+def run_script(argv: Sequence[str], is_module: bool, options: Options, on_cpu: bool) -> Run:
     """Unlike a function's, an interrupted script's run is returned, for its report files."""
     job = prepare.script_job(argv, is_module, options)
-    return _run(job, live.InTerminal(is_script=True), lambda _: None)
+    if on_cpu:
+        job.on_cpu = True
+        job.environ.update(CUDA_VISIBLE_DEVICES="", ACCELERATE_USE_CPU="true")
+    run = _run(job, live.InTerminal(is_script=True), lambda _: None)
+    for error in (state.error for state in run._report.trace.ranks):
+        if error and error.message == STARTS_RANKS:
+            program = shlex.join(["-m"] * is_module + list(argv))
+            raise ValueError(
+                f"{argv[0]} starts its own ranks{at_line(error.stack)}, so each of ours would "
+                f"start them all again. Follow it instead:\n"
+                f"    ddplab record recording {program}\n    ddplab explain recording"
+            )
+    return run
 
 
 def warm_up() -> None:
@@ -77,11 +95,15 @@ def warm_up() -> None:
         server.warm_up()
 
 
-def _run(
-    job: Job, progress: live.InNotebook | live.InTerminal, load_result: Callable[[Path], object]
-) -> Run:
+def _run(job: Job, progress: live.Quiet, load_result: Callable[[Path], object]) -> Run:
     with contextlib.closing(progress):
         outcome = supervise(job, progress, load_result)
+    for state, output in zip(outcome.trace.ranks, outcome.outputs, strict=True):
+        if state.exit_code and (reason := output.partition(STOPPED)[2].strip()):
+            raise OSError(
+                f"The ranks cannot write to the temporary folder: {reason.splitlines()[0]}. "
+                "Free some space, or set TMPDIR."
+            )
     status, findings = diagnose(outcome.trace, job.options.ignore)
     run = Run(Report(status, findings, outcome.outputs, outcome.trace), outcome.results)
     if outcome.trace.cutoff == "interrupt" and job.function:

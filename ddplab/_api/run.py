@@ -37,7 +37,7 @@ class Run:
         if self.status != "ok":
             raise RunError(self)
         if self._results is None:
-            raise RunError(self, "A saved run holds the trace and the outputs, but no results.")
+            raise RunError(self, "A saved or recorded run holds a trace, but no results.")
         return self._results
 
     @property
@@ -60,6 +60,8 @@ class Run:
         """A matplotlib figure with a lane for each rank."""
         from ddplab.show import timeline
 
+        if self._report.trace.is_recording and not self._report.has_timeline:
+            raise ValueError("A log holds no calls, so there is no timeline to draw.")
         return timeline.draw(self._report)
 
     def save(self, path: str | os.PathLike[str]) -> None:

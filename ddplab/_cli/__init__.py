@@ -2,10 +2,16 @@
 
 import click
 
+from ddplab._cli import doctor
+from ddplab._cli.explain import explain, record
+from ddplab._cli.lab import lab
 from ddplab._cli.run import run
 
 
-@click.group(commands=[run], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[run, record, explain, lab, doctor.doctor],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(package_name="ddplab")
 def main() -> None:
     """Run real torch.distributed ranks on this machine, and see why they hang."""

@@ -2,13 +2,13 @@
 
 `waits` proves that a run cannot finish. `splits` finds where the ranks' calls stop pairing up,
 and `causes` decides what is to blame for that. `sentences` and `failures` write the findings.
-`silent` finds the bugs that never hang.
+`silent` finds the bugs that never hang, and `logs` explains a log, which has no trace.
 """
 
 import math
 from collections.abc import Collection
 
-from ddplab._diagnose import failures, sentences, silent, splits
+from ddplab._diagnose import failures, sentences, silent, splits, unfinished
 from ddplab._diagnose.causes import cause_of_split, cause_of_waits
 from ddplab._diagnose.waits import is_fallout, stuck_ranks, timed_out
 from ddplab._trace.findings import Finding, Status
@@ -34,7 +34,10 @@ def diagnose(trace: Trace, ignore: Collection[str] = ()) -> tuple[Status, list[F
     if status == "timeout":
         findings.append(sentences.stalled(trace))
     elif status == "failed" and not findings:
-        findings += [finding for _, finding in failures.explain(trace, [], with_fallout=True)]
+        fallout = failures.explain(trace, [], with_fallout=True)
+        findings += unfinished.vanished(trace) or [finding for _, finding in fallout]
+    elif status != "ok" and not findings:
+        findings.append(unfinished.standing(trace))
     # Once calls are out of step, what follows says nothing. And a hang is told first.
     out_of_step = [cause.time for cause in causes if cause.kind != "different-arguments"]
     findings += silent.find(trace, before=min(out_of_step, default=math.inf))

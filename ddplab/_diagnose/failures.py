@@ -15,9 +15,23 @@ _SIGNAL_FIXES = {
     "SIGSEGV": "native code crashed. Look at the extension or the raw pointer used on that line.",
     "SIGABRT": "native code gave up. The end of the rank's output says why.",
 }
+_NEEDS_A_GPU = (
+    "this needs a GPU. `ddplab run --cpu` maps the usual CUDA calls to the CPU. If it stops here "
+    "too, change this line for the rehearsal."
+)
 _ERROR_FIXES = {
+    **dict.fromkeys(
+        ["compiled with CUDA", "NCCL built in", "_cuda_", "NVIDIA driver"], _NEEDS_A_GPU
+    ),
+    **dict.fromkeys(
+        ["No CUDA GPUs", "dummy base class", "ATen_cuda", "with GPU modules"], _NEEDS_A_GPU
+    ),
+    **dict.fromkeys(
+        ["accelerator device", "CUDAAccelerator", "supported gpu", "requires CUDA"], _NEEDS_A_GPU
+    ),
     "default process group twice": "launch() and %%ranks have made the default group already. "
     "Remove init_process_group, or put it under `if not dist.is_initialized()`.",
+    "but ddplab started": "make the two numbers agree.",
     "cannot be pickled": "return plain data: tensors, numbers, lists, dicts or a model.",
 }
 

@@ -84,7 +84,7 @@ def _only_some_ranks(trace: Trace, cause: Cause, call: Call) -> Text:
         )
     elif is_under("loop", call) and not is_under("branch", call):
         fix = "take the call out of the loop, which some ranks never enter, and make it once after."
-    elif call.op == "barrier":
+    elif call.name == "barrier":
         fix = "call barrier on every rank, outside the `if`."
     else:
         called = call.name.rpartition(" in ")[2]
@@ -103,13 +103,16 @@ def _uneven_steps(trace: Trace, cause: Cause, call: Call) -> Text:
             "let both sides agree on the number of messages, for instance by sending it first.",
         )
 
-    line = words.place(call.stack[0]) if call.stack else "the program"
-    did = f"made the {call.name} of {line}" if cause.counts_calls else f"ran {line}"
+    did = f"called {call.name}"
+    if call.stack:
+        line = words.place(call.stack[0])
+        did = f"made the {call.name} of {line}" if cause.counts_calls else f"ran {line}"
     tallies = sorted(group_by(cause.counts, cause.counts.__getitem__).items(), reverse=True)
     (most, first), *rest = tallies
     did += " a total of" * (most >= 10)  # not "line 12 31 times"
     parts = [f"{ranks(first)} {did} {words.times(most)}"]
-    parts += [f"{ranks(members)} {words.times(count)}" for count, members in rest]
+    parts += [f"{ranks(members)} {words.times(count)}" for count, members in rest[:4]]
+    parts += ["and so on"] * (len(rest) > 4)
     why = f"Each {call.name} needs a partner on every rank of the group, so one pass more on "
     why += "some ranks leaves them waiting, or pairs them with an unrelated call."
     if "backward()" in call.name or "DDP" in call.name:

@@ -37,7 +37,9 @@ class Sites:
         """Add every rank's last call, and where it stood if that was elsewhere."""
         for rank, state in enumerate(self._trace.ranks):
             waits = open_waits(state, final=True)
-            if not waits and not state.is_over and rank not in self._placed:
+            if self._trace.is_recording:  # The file does not say whether it still runs.
+                self.place([rank] * (state.started is None), (), "no file")
+            elif not waits and not state.is_over and rank not in self._placed:
                 what = "still starting" if state.started is None else "still running"
                 self.place([rank], state.stood, what)
             for waiting in waits:

@@ -12,6 +12,7 @@ from ddplab._record.sources import Sources
 from ddplab._trace.findings import KINDS
 
 MOST_RANKS = 64
+STARTS_RANKS = "This script starts ranks of its own."
 START_UP = 300.0  # seconds that ranks get to start and find each other, whatever the timeout
 
 
@@ -41,7 +42,8 @@ class Options:
                 raise ValueError(f"Cannot ignore {kind!r}. The kinds are {', '.join(KINDS)}.")
         self._check_hardware()
         if self.fresh is None:
-            self.fresh = not system.CAN_FORK or self.device == "cuda"
+            is_asked_for = os.environ.get("DDPLAB_FRESH") == "1"
+            self.fresh = is_asked_for or not system.CAN_FORK or self.device == "cuda"
         elif not self.fresh and not system.CAN_FORK:
             raise ValueError("Warm starts need Linux. Leave fresh out, or pass fresh=True.")
 
@@ -92,7 +94,9 @@ def _seconds(name: str, value: object) -> float:
 
 def environment() -> dict[str, str]:
     # One thread a rank unless the user says otherwise, as under torchrun.
-    return {"OMP_NUM_THREADS": "1", **os.environ, "PYTHONUNBUFFERED": "1"}
+    variables = {"OMP_NUM_THREADS": "1", **os.environ, "PYTHONUNBUFFERED": "1"}
+    variables.pop("DDPLAB_RECORD", None)  # Our own ranks are recorded anyway.
+    return variables
 
 
 @dataclass
@@ -103,6 +107,7 @@ class Job:
     sources: Sources
     function: bytes | None = None
     is_module: bool = False
+    on_cpu: bool = False
     argv: list[str] = field(default_factory=lambda: list(sys.argv))
     path: list[str] = field(default_factory=lambda: [str(entry) for entry in sys.path])
     cwd: str = field(default_factory=os.getcwd)

@@ -67,19 +67,25 @@ def _cells() -> Sources:
 
 
 def script_job(argv: Sequence[str], is_module: bool, options: Options) -> Job:
+    path, own = find_program(argv[0], is_module)
+    return Job(options, Sources(own=(own,)), is_module=is_module, argv=list(argv), path=path)
+
+
+def find_program(name: str, is_module: bool) -> tuple[list[str], str]:
+    """The `sys.path` that it would have, and the file or folder that is the user's code."""
     # As in a new interpreter, the script's folder (for -m, the current one) leads the path.
-    first = os.getcwd() if is_module else os.path.dirname(os.path.realpath(argv[0]))
+    first = os.getcwd() if is_module else os.path.dirname(os.path.realpath(name))
     path = [first, *sys.path[0 if sys.flags.safe_path else 1 :]]
     if is_module:
-        file, own = _find_module(argv[0], path)
+        file, own = _find_module(name, path)
     else:
-        file = own = os.path.abspath(argv[0])
+        file = own = os.path.abspath(name)
         if not os.path.isfile(file):
             problem = "is a folder, not a script" if os.path.isdir(file) else "does not exist"
-            raise ValueError(f"{argv[0]} {problem}.")
+            raise ValueError(f"{name} {problem}.")
     if not is_module or file.endswith(".py"):
         _check_syntax(file)
-    return Job(options, Sources(own=(own,)), is_module=is_module, argv=list(argv), path=path)
+    return path, own
 
 
 def _find_module(name: str, path: list[str]) -> tuple[str, str]:

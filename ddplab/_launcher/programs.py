@@ -12,7 +12,7 @@ from types import CodeType, ModuleType
 import torch
 import torch.distributed as dist
 
-from ddplab._launcher import pickling
+from ddplab._launcher import frameworks, pickling, rehearsal
 from ddplab._launcher.job import Job
 from ddplab._record.groups import Groups
 from ddplab._record.recorder import Recorder
@@ -39,6 +39,9 @@ def run_function(job: Job, data: bytes, result: Path, recorder: Recorder, groups
 
 def run_script(job: Job) -> None:
     """As `python script.py` or `python -m module` would."""
+    frameworks.install(job.on_cpu)
+    if job.on_cpu:
+        rehearsal.install(job.sources)
     main = _new_main()
     if job.is_module:
         runpy._run_module_as_main(job.argv[0])  # type: ignore[attr-defined]

@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 IS_LINUX = sys.platform == "linux"
 CAN_FORK = IS_LINUX  # safely, with torch loaded
@@ -24,6 +24,13 @@ def detached() -> dict[str, Any]:
     if sys.platform == "win32":
         return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
     return {"start_new_session": True}
+
+
+def become(command: list[str]) -> NoReturn:
+    """Go on as this program, so that a launcher's signals reach it."""
+    if sys.platform == "win32":
+        sys.exit(subprocess.call(command))
+    os.execv(command[0], command)
 
 
 def loopback_interface() -> str | None:

@@ -21,8 +21,8 @@ class Groups:
 
     def __init__(self, recorder: Recorder, timeout: timedelta | None) -> None:
         self.is_start_up = False  # set while the launcher makes the default group itself
-        # Called with the rank and the world size, if a process that is not recorded becomes a rank.
-        self.on_new_rank: Callable[[int, int], None] | None = None
+        # Called with the rank, world size and store, if an unrecorded process becomes a rank.
+        self.on_new_rank: Callable[[int, int, Any], None] | None = None
         self._recorder = recorder
         self._timeout = timeout  # for groups to which the program gives none
         self._known: dict[dist.ProcessGroup, Group | None] = {}
@@ -50,7 +50,7 @@ class Groups:
         def helper(*args: Any, **kwargs: Any) -> Any:
             given = signature.bind(*args, **kwargs).arguments
             if not self._recorder.is_on and self.on_new_rank and not given["global_ranks_in_group"]:
-                self.on_new_rank(given["group_rank"], given["group_size"])
+                self.on_new_rank(given["group_rank"], given["group_size"], given["store"])
             return self._create(original, given) if self._recorder.is_on else original(**given)
 
         c10d._new_process_group_helper = helper

@@ -5,7 +5,7 @@ import os
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-from ddplab._record.sources import PACKAGE, Sources, blocks
+from ddplab._record.sources import PACKAGE, Position, Sources, blocks, called
 from ddplab._trace.events import Block, Stack
 
 # DDP makes these calls from C++ and waits for them there, where no hook sees the wait.
@@ -70,8 +70,8 @@ class Places:
             stack=self._sources.stack(
                 (f.f_code.co_filename, f.f_lineno or 0, f.f_code.co_name) for f in users
             ),
-            blocks=tuple(map(_blocks_around, users)),
-            name=hidden or _name(between),
+            blocks=tuple(blocks(*_span(frame)) for frame in users),
+            name=hidden or _name(between, called(*_span(users[0])) if users else ""),
             waited_in_cpp=hidden is not None,
             is_autograds=bool(codes) and codes[0].co_name == "_engine_run_backward",
             is_direct=bool(users) and all(code.co_filename.endswith(PLAIN) for code in between),
@@ -80,15 +80,15 @@ class Places:
         )
 
 
-def _blocks_around(frame: FrameType) -> tuple[Block, ...]:
+def _span(frame: FrameType) -> tuple[str, Position, Position]:
     positions = itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None)
     line, last_line, column, last_column = next(positions, (None,) * 4)
     if line is None or last_line is None or column is None or last_column is None:
-        return ()
-    return blocks(frame.f_code.co_filename, (line, column), (last_line, last_column))
+        return "", (0, 0), (0, 0)
+    return frame.f_code.co_filename, (line, column), (last_line, last_column)
 
 
-def _name(between: list[CodeType]) -> str:
+def _name(between: list[CodeType], method: str) -> str:
     """Name a call after the library function that the user's line called."""
     if any(code.co_qualname.startswith("Join.") for code in between):
         return "{op} in DDP's Join"
@@ -99,5 +99,7 @@ def _name(between: list[CodeType]) -> str:
             return code.co_name
         if code.co_name == "backward":
             return "{op} in backward()"
+        if method and "<" in between[-1].co_qualname and method != code.co_name:
+            return f"{{op}} in {method}()"  # hidden by a decorator, as torchmetrics' compute is
         return f"{{op}} in {code.co_qualname.removesuffix('.__init__')}()"
     return "{op}"

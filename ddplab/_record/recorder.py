@@ -17,8 +17,8 @@ from ddplab._record.operators import REDUCE_OPS
 from ddplab._record.places import Place, Places
 from ddplab._record.sources import Sources, printable
 from ddplab._trace import events as ev
+from ddplab._trace.files import STOPPED
 
-STOPPED = "ddplab has stopped recording:"
 Result = TypeVar("Result")
 _encode = msgspec.json.Encoder().encode
 _CONTROL_FLOW = (StopIteration, StopAsyncIteration, GeneratorExit)
@@ -42,12 +42,13 @@ class Arguments(NamedTuple):
 
 
 class Recorder:
-    def __init__(self, sources: Sources, *, hides_strings: bool = False) -> None:
+    def __init__(self, sources: Sources, *, is_standalone: bool = False) -> None:
         self.is_on = False
         self.sources = sources
         self.calls = 0
         self._places = Places(sources)
-        self._names = NameReader(ev.hashed if hides_strings else printable)
+        self._names = NameReader(ev.hashed if is_standalone else printable)
+        self._is_standalone = is_standalone
         self._threads: dict[int, bool] = {}  # those that may make a call: is it a daemon?
         self._python_threads: set[int] = set()
         self._lock = threading.RLock()
@@ -59,6 +60,7 @@ class Recorder:
         self._ids: dict[Hashable, int] = {}
         self._definitions = self.calls = 0
         self._main = threading.main_thread().ident or 0
+        self._threads.clear()
         self.is_on = True
         for event in first:
             self.write(event)
@@ -71,9 +73,12 @@ class Recorder:
         if self.is_on:
             try:
                 os.write(self._file, _encode(event) + b"\n")
-            except OSError as error:  # A full disk ends the recording, not the job.
+            except OSError as error:
                 self.is_on = False
-                print(f"{STOPPED} {error}", file=sys.stderr)
+                print(STOPPED, error, file=sys.stderr)
+                # A full disk must not end a real job. Our own launcher would wait for ever, though.
+                if not self._is_standalone:
+                    os._exit(1)
 
     def here(self) -> Place:
         return self._places.find(sys._getframe(1))[0]

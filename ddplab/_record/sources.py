@@ -90,6 +90,15 @@ def blocks(file: str, start: Position, end: Position) -> tuple[Block, ...]:
     return tuple(found)
 
 
+def called(file: str, start: Position, end: Position) -> str:
+    """The name of the method, if this piece of source is a call of one."""
+    for node in ast.walk(_parse(file) or ast.Pass()):
+        is_method = isinstance(node, ast.Call) and (node.end_lineno, node.end_col_offset) == end
+        if is_method and _contains(node, start, end):
+            return getattr(getattr(node, "func", None), "attr", "")
+    return ""
+
+
 @functools.lru_cache(maxsize=64)
 def _parse(file: str) -> ast.Module | None:
     try:

@@ -90,7 +90,7 @@ class Header(_Event):
     format: int
     rank: int
     world_size: int
-    run: str  # the launcher's name for the job, if it has one
+    attempt: str  # the same for the ranks that ran together
     restart: int
     time: float
 

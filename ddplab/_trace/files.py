@@ -1,5 +1,6 @@
 """Reading a rank's event file as it grows, and saving and loading a whole run."""
 
+import json
 import os
 import sys
 import uuid
@@ -15,6 +16,7 @@ from ddplab._trace.findings import Finding, Status
 from ddplab._trace.trace import Cutoff, Rank, Trace
 
 FORMAT = 1
+STOPPED = "ddplab has stopped recording:"  # what a rank prints if it cannot write its file
 _CHUNK = 1 << 18
 _events = msgspec.json.Decoder(Event)
 
@@ -52,6 +54,7 @@ class _Saved(_Header):
     cutoff: Cutoff | None
     limit: float | None
     stopped_at: float
+    is_recording: bool = False
 
 
 def save(
@@ -69,6 +72,7 @@ def save(
         cutoff=trace.cutoff,
         limit=trace.limit,
         stopped_at=trace.stopped_at,
+        is_recording=trace.is_recording,
     )
     # Through a second file, so that a full disk does not destroy an earlier save.
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
@@ -90,7 +94,7 @@ def _private(fact: Fact) -> Fact:
 def load(path: Path) -> tuple[Status, list[Finding], list[str], Trace]:
     data = path.read_bytes()
     try:
-        text = data.decode("utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
         version = msgspec.json.decode(text, type=_Header).format
         if version == FORMAT:
             saved = msgspec.json.decode(text, type=_Saved, dec_hook=_decode_array)
@@ -109,6 +113,7 @@ def _trace_of(saved: _Saved) -> Trace:
     trace.calls, trace.ranks = saved.calls, saved.ranks
     trace.groups = {group.name: group for group in saved.groups}
     trace.cutoff, trace.limit, trace.stopped_at = saved.cutoff, saved.limit, saved.stopped_at
+    trace.is_recording = saved.is_recording
     trace.rebuild()
     return trace
 

@@ -65,6 +65,22 @@ class Rank(Struct):
     def succeeded(self) -> bool:
         return self.is_over and self.failed_at is None
 
+    @property
+    def last_time(self) -> float:
+        return max(self.finished_at or 0, self.started or 0, *self.began[-1:])
+
+    def shift(self, seconds: float) -> None:
+        """Put the rank's clock forward."""
+        self.began = array("d", (time + seconds for time in self.began))
+        self.waits = {t: replace(w, since=w.since + seconds) for t, w in self.waits.items()}
+        self.broken = self.broken and replace(self.broken, since=self.broken.since + seconds)
+        self.started, self.failed_at, self.finished_at = (
+            time and time + seconds for time in (self.started, self.failed_at, self.finished_at)
+        )
+        for fact in self.facts:
+            if isinstance(fact, ev.Step | ev.Pass):
+                fact.time += seconds
+
     def all(self, kind: type[Fact]) -> list[Fact]:
         return [fact for fact in self.facts if isinstance(fact, kind)]
 
@@ -85,6 +101,7 @@ class Trace:
         self.cutoff: Cutoff | None = None  # what ended the run early
         self.limit: float | None = None  # the timeout or deadline that did, in seconds
         self.stopped_at = 0.0
+        self.is_recording = False  # Nobody watched the processes, so some may be missing or dead.
         self._ids: dict[Call, int] = {}
         self._defined: list[dict[int, tuple[int, list[Ints]]]] = [{} for _ in self.ranks]
 

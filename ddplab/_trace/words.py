@@ -70,6 +70,13 @@ def at_line(stack: Sequence[Frame]) -> str:
     return f" ({place(stack[0])})" if stack else ""
 
 
+def operation(name: str) -> str:
+    """torch.distributed's name for what a log or a dump calls ALLREDUCE or _all_gather_base."""
+    letters = name.lower().replace("_", "")
+    known = ("barrier", "all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+    return next((op for op in known if op.replace("_", "") in letters), name.lower())
+
+
 def tensor(call: Call) -> str:
     return f"{call.dtype}[{', '.join(map(str, call.shape))}]" if call.dtype else ""
 

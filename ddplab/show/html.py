@@ -6,7 +6,7 @@ import functools
 import jinja2
 
 from ddplab.show import palette
-from ddplab.show.report import Report
+from ddplab.show.report import Report, plain
 
 
 @functools.cache
@@ -34,3 +34,8 @@ def page(report: Report, png: bytes) -> str:
 
 def live(status: str, outputs: dict[int, str]) -> str:
     return _templates().get_template("live.html").render(status=status, outputs=outputs)
+
+
+def verdict(message: str, passed: bool, was_run: bool) -> str:
+    template = _templates().get_template("verdict.html")
+    return template.render(message=plain(message), passed=passed, was_run=was_run)

@@ -54,6 +54,8 @@ def _ending(trace: Trace, rank: int) -> Ending:
     if state.finished_at is not None:
         return Ending("finished", state.finished_at, "finished")
     doing = "still starting" if state.started is None else "still running"
+    if trace.is_recording:
+        doing = "no file" if state.started is None else "the file ends"
     return Ending("running", trace.stopped_at, doing + words.at_line(state.stood))
 
 

@@ -38,7 +38,20 @@ def whereabouts(trace: Trace) -> str:
     return plain(" · ".join(f"{words.ranks(ranks, short=True)}: {what}" for what, ranks in groups))
 
 
-class _Live:
+class Quiet:
+    """Shows nothing."""
+
+    def output(self, rank: int, stream: int, text: str) -> None:
+        pass
+
+    def tick(self, trace: Trace) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class _Live(Quiet):
     def __init__(self) -> None:
         self._start = time.monotonic()
         self._next = self._start + _AFTER
@@ -137,5 +150,5 @@ class InTerminal(_Live):
             self._has_status = False
 
 
-def for_this_process() -> InNotebook | InTerminal:
+def for_this_process() -> Quiet:
     return InNotebook() if notebook.shell() else InTerminal()

@@ -47,6 +47,8 @@ class Report:
 
     @property
     def has_timeline(self) -> bool:
+        if self.trace.is_recording:
+            return any(state.ids for state in self.trace.ranks)
         return not self.is_clean or any(state.ids for state in self.trace.ranks)
 
     def sections(self) -> list[Section]:

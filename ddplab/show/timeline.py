@@ -4,50 +4,62 @@ Calls take microseconds and hangs take seconds, so no even scale shows both. Eac
 column, and time is stretched evenly between one column and the next. The ticks give true times.
 """
 
-import io
 import math
 import re
 import textwrap
-import warnings
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch, Rectangle
 
+from ddplab._diagnose.waits import open_waits
 from ddplab._trace import words
 from ddplab.show import layout
 from ddplab.show.layout import Ending, Fold, Meeting
 from ddplab.show.palette import ALARM, FAINT, INK, rank_colour
+from ddplab.show.picture import Picture
 from ddplab.show.report import Report, plain
 
 _WIDTH, _LEFT, _RIGHT = 10.0, 0.8, 0.15  # inches
 _BAR = 0.56  # of a lane
+_NOTE = 0.28  # inches for a line of source
 _MOST_MEETINGS = 10
 _PALE_ALARM = "#FDE9DC"
-
-
-class Picture(Figure):
-    """A figure that shows itself in a notebook whether or not pyplot has been set up."""
-
-    def _repr_png_(self) -> bytes:
-        file = io.BytesIO()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph .* missing")  # in the user's names
-            self.savefig(
-                file, format="png", dpi=100, facecolor="white", metadata={"Software": None}
-            )
-        return file.getvalue()
 
 
 def draw(report: Report) -> Picture:
     return _Timeline(report).figure
 
 
+def steps(report: Report) -> list[dict[int, int]]:
+    """Each rank's call in each meeting that is drawn, and then in the waits that were left."""
+    trace = report.trace
+    met = [c.calls for c in layout.columns(trace, _MOST_MEETINGS) if isinstance(c, Meeting)]
+    waits = ((rank, open_waits(state, final=True)) for rank, state in enumerate(trace.ranks))
+    return [calls for calls in [*met, {r: w[0].calls[0] for r, w in waits if w}] if calls]
+
+
+def draw_step(report: Report, step: int) -> Picture:
+    """The timeline with one meeting marked, and its source lines underneath."""
+    calls = steps(report)[step]
+    rows = words.group_by(calls, lambda rank: report.trace.call(rank, calls[rank]))
+    timeline = _Timeline(report, notes=3)
+    timeline.mark(step)
+    for number, (call, ranks) in enumerate(list(rows.items())[:3]):
+        source = f"line {call.stack[0].line}:  {call.stack[0].source}" if call.stack else call.name
+        timeline.figure.text(
+            _LEFT / _WIDTH, (_NOTE * (3 - number) - 0.15) / timeline.figure.get_figheight(),
+            plain(f"{words.ranks(ranks, short=True):<13} {source}")[:95],
+            family="monospace", size=11, color=INK, parse_math=False,
+        )  # fmt: skip
+    return timeline.figure
+
+
 class _Timeline:
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Report, notes: int = 0) -> None:
+        self._below = notes * _NOTE
         self._trace = trace = report.trace
         self._endings = layout.endings(trace)
         self._columns = layout.columns(trace, _MOST_MEETINGS)
@@ -60,7 +72,7 @@ class _Timeline:
         title = textwrap.fill(report.sections()[0].headline, 95, max_lines=2, placeholder=" ...")
         self._is_crowded = len(self._columns) > 7
         labels = 0.1 if not self._columns else 1.15 if self._is_crowded else 0.65
-        top, bottom = 0.45 + 0.22 * title.count("\n") + labels, 0.75
+        top, bottom = 0.45 + 0.22 * title.count("\n") + labels, 0.75 + self._below
         height = top + self._lane * len(trace.ranks) + bottom
         self.figure = Picture(figsize=(_WIDTH, height), facecolor="white")
         FigureCanvasAgg(self.figure)
@@ -78,6 +90,11 @@ class _Timeline:
                 self._draw_fold(column, x, number)
             else:
                 self._draw_meeting(column, x, number)
+
+    def mark(self, step: int) -> None:
+        xs = [x for x, c in zip(self._xs, self._columns, strict=True) if isinstance(c, Meeting)]
+        span = (xs[step] - 0.025, xs[step] + 0.025) if step < len(xs) else (self._room - 0.02, 1)
+        self._axes.axvspan(*span, facecolor="#FFF3A0", edgecolor=INK, zorder=0)
 
     def _place_columns(self) -> None:
         """Fix the x of each column, from 0 to 1, and the times that belong to them."""
@@ -129,11 +146,12 @@ class _Timeline:
             keys["never answered"] = Patch(facecolor=_PALE_ALARM, edgecolor=ALARM, linewidth=2)
         self.figure.legend(
             keys.values(), keys.keys(), loc="lower left", ncols=len(keys), frameon=False,
-            fontsize=10, labelcolor=INK, bbox_to_anchor=(_LEFT / _WIDTH - 0.015, 0),
+            fontsize=10, labelcolor=INK,
+            bbox_to_anchor=(_LEFT / _WIDTH - 0.015, self._below / self.figure.get_figheight()),
         )  # fmt: skip
         self.figure.text(
-            1 - _RIGHT / _WIDTH, 0.17 / self.figure.get_figheight(), "time, not to scale",
-            ha="right", size=9, color=FAINT,
+            1 - _RIGHT / _WIDTH, (0.17 + self._below) / self.figure.get_figheight(),
+            "time, not to scale", ha="right", size=9, color=FAINT,
         )  # fmt: skip
 
     def _bar(self, rank: int, left: float, right: float, **style: object) -> None:

@@ -99,7 +99,7 @@ def test_ctrl_c_reports_and_leaves_nothing(tmp_path):
         ("-n 2 --timeout -1 good.py", "timeout must be a positive"),
         ("-n 2 --ignore typo good.py", "Cannot ignore 'typo'"),
         ("-n 2 --json no/such.json good.py", "Cannot write"),
-        ("-n 2 --html good.py good.py", "would overwrite the script"),
+        ("-n 2 --html good.py good.py", "would overwrite the input"),
     ],
 )
 def test_bad_input(tmp_path, args, said):

@@ -1,0 +1,110 @@
+"""Explaining what a job left behind: a recording, a saved run, dumps or logs."""
+
+import io
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import IO
+
+from msgspec.structs import replace
+
+from ddplab._api.run import Run, load
+from ddplab._diagnose import diagnose
+from ddplab._diagnose.logs import diagnose_log
+from ddplab._trace import dumps, recordings
+from ddplab._trace.logs import Log
+from ddplab._trace.trace import Trace
+from ddplab.show.report import Report
+
+PathLike = str | os.PathLike[str]
+_SAVED = re.compile(rb'\{\s*"format"\s*:')
+_DUMP = re.compile(
+    rb'\x80[\x02-\x05]|\{\s*"(comm_lib_version|entries|nccl_comm_state|pg_\w+|version)"'
+)
+
+
+def explain(path: PathLike | Iterable[PathLike] | None = None, *, text: str | None = None) -> Run:
+    """Diagnose files or folders, or the text of a log.
+
+    They may hold a recording, a saved run, Flight Recorder dumps or logs. Of a mixture, the first
+    of these kinds is read, since it tells the most. Raises ValueError if nothing is recognised.
+    """
+    if (path is None) == (text is None):
+        raise TypeError("explain takes either a path, or text= with a log.")
+    if path is None:
+        return explain_logs([io.StringIO(text, newline=None)], "The text")
+    paths = [Path(path)] if isinstance(path, str | os.PathLike) else list(map(Path, path))
+    files = [file for one in paths for file in _files(one)]
+
+    if recorded := [(header, file) for file in files if (header := recordings.header_of(file))]:
+        return _recording(recordings.attempts(recorded))
+    starts = {file: _start(file) for file in files}
+    if saved := [file for file in files if _SAVED.match(starts[file])]:
+        if len(saved) > 1:
+            raise ValueError(f"{saved[0]} and {saved[1]} are different runs. Name one.")
+        return load(saved[0])
+    if dumped := [file for file in files if _DUMP.match(starts[file])]:
+        return _dumps(dumped)
+    return explain_logs((as_text(file.open("rb")) for file in files), ", ".join(map(str, paths)))
+
+
+def explain_logs(files: Iterable[IO[str]], name: str) -> Run:
+    log = Log()
+    for file in files:
+        with file:
+            log.read(file)
+    status, findings = diagnose_log(log)
+    if not findings:
+        raise ValueError(
+            f"{name} holds nothing that ddplab recognises: no recording, saved run or Flight "
+            "Recorder dump, no NCCL watchdog line and no known error."
+        )
+    trace = Trace(log.world_size)
+    trace.is_recording = True
+    return Run(Report(status, findings, [""] * log.world_size, trace))
+
+
+def as_text(file: io.BufferedReader) -> IO[str]:
+    is_wide = file.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff")
+    return io.TextIOWrapper(file, "utf-16" if is_wide else "utf-8-sig", errors="replace")
+
+
+def _files(path: Path) -> list[Path]:
+    if not os.path.exists(path):
+        hint = " For the text of a log, use text=." if "\n" in str(path) else ""
+        raise FileNotFoundError(f"{str(path)[:200]} does not exist.{hint}")
+    if not path.is_dir():
+        if not path.is_file():  # It could be read only once.
+            raise ValueError(f"{path} is not an ordinary file. To read a pipe, give `-`.")
+        return [path]
+    return sorted(file for file in path.rglob("*") if file.is_file())
+
+
+def _start(path: Path) -> bytes:
+    with as_text(path.open("rb")) as file:
+        raw: bytes = file.buffer.peek(2)[:2]  # type: ignore[attr-defined]
+        return raw if raw[:1] == b"\x80" else file.read(200).lstrip().encode()
+
+
+def _recording(attempts: list[recordings.Attempt]) -> Run:
+    trace = recordings.read(attempts[-1])
+    status, findings = diagnose(trace)
+    if len(attempts) > 1 and any(header.restart for header, _ in attempts[-1].values()):
+        for cause in diagnose(recordings.read(attempts[-2]))[1][:1]:
+            if all(cause.message != finding.message for finding in findings):
+                findings.append(replace(cause, message=f"before the last restart, {cause.message}"))
+    return Run(Report(status, findings, [""] * len(trace.ranks), trace))
+
+
+def _dumps(files: list[Path]) -> Run:
+    by_rank: dict[int, dumps.Dump] = {}
+    for file in files:
+        dump, rank = dumps.parse(file.read_bytes(), str(file)), dumps.rank_of(file)
+        if rank is None or rank in by_rank or rank > 200_000:
+            raise ValueError(
+                f"Cannot tell whose dump {file} is. Name them rank_0, rank_1 and so on."
+            )
+        by_rank[rank] = dump
+    trace = dumps.read(by_rank)
+    return Run(Report(*diagnose(trace), [""] * len(trace.ranks), trace))

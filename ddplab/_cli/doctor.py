@@ -1,0 +1,135 @@
+"""`ddplab doctor`: can this machine run the course, and are ranks left over."""
+
+import os
+import shutil
+import socket
+import sys
+import time
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+
+import click
+import psutil
+from packaging.requirements import Requirement
+
+from ddplab._api.launching import launch
+from ddplab._cli.lab import NEEDS_THE_EXTRA
+from ddplab._launcher import system
+from ddplab._launcher.leftovers import rank_processes
+from ddplab.show.report import plain
+
+_GIGABYTES = 2.5  # a kernel and four fresh ranks
+
+
+class Problem(Exception):
+    """What is wrong. The check's docstring is the remedy."""
+
+
+def versions() -> str:
+    """Install or upgrade these: {extra}"""
+    wrong = []
+    for needed in map(Requirement, metadata.requires("ddplab") or ()):
+        if needed.marker is None or needed.marker.evaluate({"extra": "course"}):
+            found = _version(needed.name)
+            is_optional = needed.name in ("nbval", "pytest") or "google.colab" in sys.modules
+            if not (needed.specifier.contains(found, True) if found else is_optional):
+                wrong.append(f"{needed.name} is {found or 'missing'} (needs {needed.specifier})")
+    if wrong:
+        raise Problem(", ".join(wrong))
+    return (
+        f"Python {sys.version.split()[0]}, torch {_version('torch')}, ddplab {_version('ddplab')}"
+    )
+
+
+def loopback() -> str:
+    """Ranks talk over 127.0.0.1. Let Python do that in your firewall, or pause your VPN."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        socket.create_connection(server.getsockname(), timeout=5).close()
+    return f"127.0.0.1 answers, on {system.loopback_interface() or 'an interface without a name'}"
+
+
+def launching() -> str:
+    """Check that `python -c "import torch.distributed"` works, and that TMPDIR is writable."""
+    start = time.monotonic()
+    run = launch(_count_ranks, 2, deadline=120)
+    if run.results != [2, 2] or not all(state.ids for state in run._report.trace.ranks):
+        raise Problem(f"the call was not recorded. {run.outputs[0].strip()}")
+    return f"two ranks met, after {time.monotonic() - start:.1f} s"
+
+
+def _count_ranks(rank: int) -> float:
+    import torch
+
+    torch.distributed.all_reduce(total := torch.ones(1))
+    return total.item()
+
+
+def kernel() -> str:
+    """Start Jupyter with `ddplab lab`, or run: python -m ipykernel install --sys-prefix"""
+    from jupyter_client.kernelspec import KernelSpecManager
+
+    program = KernelSpecManager().get_kernel_spec("python3").argv[0]
+    # Jupyter replaces a bare "python" with its own interpreter.
+    found = sys.executable if program.startswith("python") else shutil.which(program) or program
+    if Path(found).parent != Path(sys.executable).parent:
+        raise Problem(f"notebooks would run in {found}, not in {sys.executable}")
+    return "notebooks run in this environment"
+
+
+def widgets() -> str:
+    """Run `pip install ipywidgets` and restart JupyterLab. Each widget has a still picture too."""
+    import ipywidgets
+
+    if not _version("jupyterlab_widgets"):
+        raise Problem("jupyterlab_widgets, which draws them, is missing")
+    return f"ipywidgets {ipywidgets.__version__}"
+
+
+def memory() -> str:
+    """Close other programs and old kernels. Under WSL2 or Docker, give the machine more."""
+    free = psutil.virtual_memory().available / 1e9
+    if free < _GIGABYTES:
+        raise Problem(f"{free:.1f} GB are free, and the course needs about {_GIGABYTES}")
+    return f"{free:.0f} GB free, {os.cpu_count()} cores"
+
+
+def leftovers() -> str:
+    """If these are yours and their job is over, end each by its id: kill PID"""
+    ranks = rank_processes()
+    if orphans := [process for process in ranks if process.is_orphan]:
+        lines = (f"pid {p.pid}, rank {p.rank}: {' '.join(p.command.split())[:70]}" for p in orphans)
+        raise Problem("\n".join(["these ranks have lost their launcher:", *lines]))
+    return f"none, and {len(ranks)} ranks of running jobs" if ranks else "none"
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return ""
+
+
+CHECKS: list[Callable[[], str]] = [
+    versions,
+    loopback,
+    launching,
+    kernel,
+    widgets,
+    memory,
+    leftovers,
+]
+
+
+@click.command()
+def doctor() -> None:
+    """Check that this machine can run the course, and look for leftover ranks."""
+    is_well = True
+    for check in CHECKS:
+        try:
+            mark, said = click.style("ok  ", fg="green"), check()
+        except Exception as error:  # Whatever it is, the other checks still have things to say.
+            is_well, mark = False, click.style("FAIL", fg="red")
+            said = f"{error}\n{(check.__doc__ or '').format(extra=NEEDS_THE_EXTRA)}"
+        click.echo(f"{mark}  {check.__name__:<10} " + plain(said).replace("\n", "\n" + " " * 17))
+    sys.exit(int(not is_well))

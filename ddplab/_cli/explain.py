@@ -1,0 +1,54 @@
+"""`ddplab record` and `ddplab explain`: a job that something else launches."""
+
+import io
+import os
+import sys
+from pathlib import Path
+
+import click
+
+from ddplab._api import explaining
+from ddplab._cli.reporting import PROGRAM, BadInput, file_options, report_and_exit, short_errors
+from ddplab._launcher import prepare, system
+from ddplab._record import startup
+from ddplab.show.report import Report
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.argument("folder", type=click.Path(file_okay=False, writable=True, path_type=Path))
+@click.argument("argv", nargs=-1, required=True, metavar=PROGRAM)
+def record(folder: Path, argv: tuple[str, ...]) -> None:
+    """Run a script as python would, and record each rank's calls in FOLDER.
+
+    \b
+    Under a launcher:    torchrun --nproc-per-node 8 -m ddplab record FOLDER train.py
+    If it starts ranks:  ddplab record FOLDER train.py
+    """
+    is_module = argv[0] == "-m"
+    if argv == ("-m",):
+        raise BadInput("-m needs the name of a module.")
+    with short_errors():
+        program = prepare.find_program(argv[is_module], is_module)[1]
+        folder.mkdir(parents=True, exist_ok=True)
+    path = filter(None, [os.path.dirname(startup.__file__), os.environ.get("PYTHONPATH")])
+    os.environ.update(
+        DDPLAB_RECORD=str(folder.resolve()),
+        DDPLAB_PROGRAM=program,
+        PYTHONPATH=os.pathsep.join(path),
+    )
+    system.become([sys.executable, "-u", *argv])
+
+
+@click.command()
+@file_options
+@click.argument("paths", nargs=-1, required=True, metavar="PATH...")
+def explain(json_file: Path | None, html_file: Path | None, paths: tuple[str, ...]) -> None:
+    """Diagnose a recording, a saved run, Flight Recorder dumps, or logs (- for standard input)."""
+
+    def make() -> Report:
+        if paths != ("-",):
+            return explaining.explain(paths)._report
+        text = explaining.as_text(io.BufferedReader(sys.stdin.buffer))  # type: ignore[arg-type]
+        return explaining.explain_logs([text], "The input")._report
+
+    report_and_exit(make, paths, json_file, html_file)

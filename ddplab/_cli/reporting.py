@@ -1,0 +1,87 @@
+"""What the commands share: bad input, report files, and the report itself."""
+
+import contextlib
+import io
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import click
+import msgspec
+
+from ddplab.show import html, text
+from ddplab.show.report import Report
+
+_JSON_FORMAT = 1
+_INTERRUPTED = 130
+_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
+PROGRAM = "(SCRIPT | -m MODULE) [ARGS]..."
+
+
+class BadInput(click.ClickException):
+    exit_code = 2
+
+
+@contextlib.contextmanager
+def short_errors() -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise  # click's to handle
+    except (ValueError, OSError, RuntimeError) as error:
+        raise BadInput(str(error)) from None
+
+
+def file_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    as_json = click.option("--json", "json_file", type=_FILE, help="Write the findings here.")
+    as_html = click.option("--html", "html_file", type=_FILE, help="Write the report as one page.")
+    return as_json(as_html(command))
+
+
+def report_and_exit(
+    make: Callable[[], Report],
+    inputs: Sequence[str],
+    json_file: Path | None,
+    html_file: Path | None,
+) -> NoReturn:
+    for file in filter(None, [json_file, html_file]):  # now, not after an hour's run
+        if not file.exists() and not os.access(file.parent, os.W_OK | os.X_OK):
+            raise BadInput(f"Cannot write {file}: its folder is missing or read-only.")
+        if file.resolve() in [Path(path).resolve() for path in inputs]:
+            raise BadInput(f"The report would overwrite the input {file}.")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    with short_errors():
+        report = make()
+        try:
+            _write_files(report, json_file, html_file)
+        finally:
+            _print(report)
+    sys.exit(_INTERRUPTED if report.trace.cutoff == "interrupt" else int(not report.is_clean))
+
+
+def _print(report: Report) -> None:
+    if report.has_timeline:
+        click.echo(f"\n{text.timeline(report)}\n")
+    headline, _, rest = text.report(report).partition("\n")
+    click.secho(headline, bold=True, fg="green" if report.is_clean else "red")
+    if rest:
+        click.echo(rest)
+
+
+def _write_files(report: Report, json_file: Path | None, html_file: Path | None) -> None:
+    if json_file:
+        summary = {
+            "format": _JSON_FORMAT,
+            "status": report.status,
+            "world_size": len(report.outputs),
+            "findings": report.findings,
+        }
+        json_file.write_bytes(msgspec.json.format(msgspec.json.encode(summary)) + b"\n")
+    if html_file:
+        from ddplab.show import timeline
+
+        page = html.page(report, timeline.draw(report)._repr_png_() if report.has_timeline else b"")
+        html_file.write_text(page, encoding="utf-8")

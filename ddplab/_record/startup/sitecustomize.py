@@ -1,0 +1,23 @@
+"""Python runs this at start-up: in the recorded script, and in any rank that the script starts."""
+
+import importlib
+import importlib.util
+import os
+import sys
+from importlib.machinery import PathFinder
+
+
+def _record(_: object) -> None:
+    if importlib.util.find_spec("ddplab"):  # A child may belong to another environment.
+        importlib.import_module("ddplab._record.standalone").install()
+
+
+if __name__ == "sitecustomize":
+    if "DDPLAB_RECORD" in os.environ:
+        importlib.import_module("ddplab_imports").after_import("torch", _record)
+
+    # We stand in front of the system's own sitecustomize, if it has one.
+    _here = os.path.dirname(__file__)
+    _theirs = PathFinder.find_spec(__name__, [entry for entry in sys.path if entry != _here])
+    if _theirs and _theirs.loader:
+        _theirs.loader.exec_module(importlib.util.module_from_spec(_theirs))

@@ -1,0 +1,58 @@
+"""Reads what `ddplab record` wrote: a file for each rank of each attempt at a job."""
+
+import math
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+
+from ddplab._trace.events import Header
+from ddplab._trace.files import FORMAT, EventReader
+from ddplab._trace.trace import Trace
+
+SUFFIX = ".jsonl"
+Attempt = dict[int, tuple[Header, Path]]  # by rank
+
+
+def header_of(path: Path) -> Header | None:
+    with path.open("rb") as file:
+        try:
+            return msgspec.json.decode(file.readline(1000), type=Header)
+        except msgspec.DecodeError:
+            return None
+
+
+def attempts(files: Iterable[tuple[Header, Path]]) -> list[Attempt]:
+    """Earliest first, by the clock of one rank."""
+    found: dict[str, Attempt] = {}
+    for header, path in files:
+        if header.format > FORMAT:
+            raise ValueError(f"{path} has format {header.format}: upgrade ddplab to read it.")
+        found.setdefault(header.attempt, {})[header.rank] = header, path
+    return sorted(found.values(), key=lambda attempt: attempt[min(attempt)][0].time)
+
+
+def read(attempt: Attempt) -> Trace:
+    trace = Trace(max(header.world_size for header, _ in attempt.values()))
+    trace.is_recording = True
+    for rank, (_, path) in sorted(attempt.items()):
+        reader = EventReader(path)
+        try:
+            trace.add(rank, reader.read())
+            while reader.is_behind:
+                trace.add(rank, reader.read())
+        except (msgspec.DecodeError, LookupError) as error:
+            raise ValueError(
+                f"{path} is damaged ({error}). Move it away to read the rest."
+            ) from None
+        finally:
+            reader.close()
+
+    # Nodes' clocks differ. All ranks leave their first call, which makes the group, together.
+    firsts = [(s, s.began[0] + s.ended[0]) for s in trace.ranks if s.ids]
+    firsts = [(state, time) for state, time in firsts if not math.isnan(time)]
+    for state, time in firsts:
+        if abs(offset := firsts[0][1] - time) > 1:  # Less may be true.
+            state.shift(offset)
+    trace.stopped_at = max(state.last_time for state in trace.ranks)
+    return trace

@@ -1,0 +1,29 @@
+"""What the lessons use: checked exercises, figures and widgets from real runs, and a few props."""
+
+import importlib
+from typing import Any
+
+# Loaded on first use. Ranks import this package too, and must not wait for matplotlib.
+_NAMES = {
+    "ddplab.course.checking": "Verdict check",
+    "ddplab.course.figures": "bins_figure collective_figure padding_figure ring_figure "
+    "sampler_figure timeline_figure",
+    "ddplab.course.widgets": "bins_widget collective_widget padding_widget playground ring_widget "
+    "sampler_widget timeline_widget",
+    "ddplab.course.props": "calls enter_scratch_folder multilabel_data peak_memory shell trainer",
+    "ddplab.course.runs": "play",
+    "ddplab.show.charts": "bars curves lines",
+    "ddplab._launcher.leftovers": "rank_processes",
+}
+_HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ddplab.course' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
