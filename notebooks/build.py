@@ -26,6 +26,16 @@ try:
 except ImportError:
     wheel = "path/to/ddplab-VERSION-py3-none-any.whl"  # or its checkout: it is not on PyPI
     raise ImportError(f'Install ddplab first: %pip install "{wheel}[course]"') from None"""
+TOOLS = """\
+**The tools**, if you start here:
+
+- `%%ranks 2` runs a cell in two processes, each with its own `rank` and `world_size`. \
+`ddplab.launch(f, 2)` does that for a function `f(rank)`.
+- Both give a run, which `--as name` keeps. It has a `status`, each rank's `outputs` and \
+`results`, and `findings`: the problems that ddplab found.
+- A failed run raises only with `--check`, or in `launch` without `check=False`.
+- `patterns` holds correct code for your own jobs. `course` draws the figures, and \
+`course.check` tries your answers on real ranks."""
 METADATA = {
     "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
     "language_info": {"name": "python"},
@@ -41,7 +51,8 @@ def notebooks(source: Path) -> Iterator[tuple[Path, NotebookNode]]:
     header = "---\njupyter:\n  jupytext:\n    split_at_heading: true\n---\n\n"
     cells = jupytext.reads(header + source.read_text(encoding="utf-8"), "md").cells
     name, guard = f"{source.stem}.ipynb", v4.new_code_cell(GUARD)
-    yield HERE / name, _version([cells[0], guard, *cells[1:]], "learner")
+    tools = [v4.new_markdown_cell(TOOLS)] * (source.stem[:2].isdigit() and source.stem[:2] > "00")
+    yield HERE / name, _version([cells[0], *tools, guard, *cells[1:]], "learner")
 
     sections: list[list[NotebookNode]] = []
     for cell in cells:

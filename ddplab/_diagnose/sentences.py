@@ -3,7 +3,7 @@
 from ddplab._diagnose.causes import Cause
 from ddplab._diagnose.flow import is_under
 from ddplab._diagnose.sites import Sites
-from ddplab._diagnose.waits import needs, open_waits, timed_out
+from ddplab._diagnose.waits import Known, needs, open_waits, timed_out
 from ddplab._trace import words
 from ddplab._trace.events import Call
 from ddplab._trace.findings import Finding, Status
@@ -205,10 +205,13 @@ def stalled(trace: Trace) -> Finding:
     """Time ran out with nothing proved: say where each rank stood."""
     waiting: dict[int, str] = {}
     awaited: set[int] = set()
+    known: Known = {}
     for rank, state in enumerate(trace.ranks):
         for wait in open_waits(state, final=True):
             waiting[rank] = trace.call(rank, wait.calls[0]).name
-            awaited.update(peer for need in needs(trace, rank, wait) for peer in need.missing)
+            awaited.update(
+                peer for need in needs(trace, rank, wait, known) for peer in need.missing
+            )
     running = [r for r, state in enumerate(trace.ranks) if r not in waiting and not state.is_over]
 
     by_call = group_by(waiting, waiting.__getitem__)

@@ -20,8 +20,12 @@ class Need(NamedTuple):
     is_doomed: bool = False  # a peer has made another call in its place
 
     def can_be_met_by(self, ranks: set[int]) -> bool:
-        enough = any if self.any_will_do else all
-        return not self.is_doomed and enough(rank in ranks for rank in self.missing)
+        if self.any_will_do:
+            return not ranks.isdisjoint(self.missing)
+        return not self.is_doomed and ranks.issuperset(self.missing)
+
+
+Known = dict[tuple[Stream, int], Need]
 
 
 def timed_out(state: Rank) -> bool:
@@ -49,9 +53,15 @@ def open_waits(state: Rank, *, final: bool) -> list[Waiting]:
     return [state.waits[t] for t in (MAIN_THREAD, *state.helpers) if t in state.waits]
 
 
-def needs(trace: Trace, rank: int, waiting: Waiting) -> list[Need]:
-    located = ((index, trace.locate(rank, index)) for index in waiting.calls)
-    return [_need(trace, rank, index, *where) for index, where in located if where]
+def needs(trace: Trace, rank: int, waiting: Waiting, known: Known) -> list[Need]:
+    """`known` remembers each collective, since a thousand ranks may wait in the same one."""
+    found = []
+    for index in waiting.calls:
+        if where := trace.locate(rank, index):
+            if where[0].kind != "collectives" or where not in known:
+                known[where] = _need(trace, rank, index, *where)
+            found.append(known[where]._replace(call=index))
+    return found
 
 
 def stuck_ranks(trace: Trace, *, final: bool = False) -> dict[int, Need]:
@@ -62,12 +72,13 @@ def stuck_ranks(trace: Trace, *, final: bool = False) -> dict[int, Need]:
     So a slow rank never gets anyone called stuck.
     """
     able: set[int] = set()
+    known: Known = {}
     blocked: dict[int, list[list[Need]]] = {}  # for each waiting thread
     for rank, state in enumerate(trace.ranks):
         # While the run lasts, a wait with a timeout of its own may yet end and be handled.
         waits = [w for w in open_waits(state, final=final) if final or not w.bounded]
         if waits:
-            blocked[rank] = [needs(trace, rank, waiting) for waiting in waits]
+            blocked[rank] = [needs(trace, rank, waiting, known) for waiting in waits]
         threads = 1 + len(state.helpers) + len(state.daemons)
         if len(waits) < threads and not state.is_over:
             able.add(rank)

@@ -96,7 +96,7 @@ def read(dumps: dict[int, Dump]) -> Trace:
         for rank, entries in by_rank.items():
             kept[rank] += [entry for number, entry in entries.items() if number >= start]
     for rank, mine in kept.items():
-        trace.add(rank, _events(sorted(mine, key=lambda entry: entry.time_created_ns)))
+        trace.add(rank, list(_events(sorted(mine, key=lambda entry: entry.time_created_ns))))
     earliest = min(state.began[0] for state in trace.ranks if state.ids)
     for rank in dumps:
         trace.ranks[rank].started = earliest

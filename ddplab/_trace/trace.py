@@ -3,7 +3,7 @@
 import bisect
 import math
 from array import array
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
 
 from msgspec import Struct, field
@@ -103,7 +103,7 @@ class Trace:
         self.stopped_at = 0.0
         self.is_recording = False  # Nobody watched the processes, so some may be missing or dead.
         self._ids: dict[Call, int] = {}
-        self._defined: list[dict[int, tuple[int, list[Ints]]]] = [{} for _ in self.ranks]
+        self._defined: list[dict[int, tuple[int, Call, list[Ints]]]] = [{} for _ in self.ranks]
 
     def call(self, rank: int, index: int) -> Call:
         return self.calls[self.ranks[rank].ids[index]]
@@ -127,28 +127,44 @@ class Trace:
         sequences = sorted(self.streams[stream].items())
         return {rank: calls[position] for rank, calls in sequences if position < len(calls)}
 
-    def add(self, rank: int, events: Iterable[ev.Event]) -> None:
+    def add(self, rank: int, events: Sequence[ev.Event]) -> None:
+        """This loop sees every event of every rank, so its three common cases stand inline."""
         state, defined = self.ranks[rank], self._defined[rank]
+        ids, began, waited, ended = state.ids, state.began, state.waited, state.ended
+        waits, nan, Begin, Done = state.waits, math.nan, ev.Begin, ev.Done
+        count = len(ids)
+        began.fromlist([event.time for event in events if type(event) is Begin])
+        for column in (waited, ended):
+            column.extend(array("f", [nan]) * (len(began) - count))
         for event in events:
-            if type(event) is ev.Begin:
-                call_id, sequences = defined[event.id]
-                index = len(state.ids)
+            if type(event) is Begin:
+                call_id, call, sequences = defined[event.id]
                 for sequence in sequences:
-                    sequence.append(index)
-                state.ids.append(call_id)
-                state.began.append(event.time)
-                state.waited.append(0.0 if event.blocking else math.nan)
-                state.ended.append(math.nan)
-                if state.failed_at is None:
-                    state.broken = None
+                    sequence.append(count)
+                ids.append(call_id)
                 if event.blocking:  # Calls that start in a batch share one wait, and one Done.
-                    call, batch = self.calls[call_id], state.waits.get(event.thread)
-                    calls = (*batch.calls, index) if batch and call.continues else (index,)
-                    state.waits[event.thread] = Waiting(calls, event.time, call.bounded)
-                else:
-                    state.waits.pop(event.thread, None)
-            elif type(event) is ev.Done:
-                self._done(rank, event)
+                    batch = call.continues and waits.get(event.thread)
+                    calls = (*batch.calls, count) if batch else (count,)
+                    waits[event.thread] = Waiting(calls, event.time, call.bounded)
+                    waited[count] = 0.0
+                elif waits:
+                    waits.pop(event.thread, None)
+                if state.broken and state.failed_at is None:
+                    state.broken = None
+                count += 1
+            elif type(event) is Done:
+                if waiting := waits.pop(event.thread, None):
+                    for index in waiting.calls:
+                        ended[index] = event.time - began[index]
+                    if event.source is not None:
+                        self._amend(rank, waiting.calls[0], peer=event.source)
+                    if event.failed and state.failed_at is None:
+                        state.broken = waiting
+            elif type(event) is ev.Wait:
+                waits[event.thread] = Waiting(event.calls, event.time, event.bounded)
+                for index in event.calls:
+                    waited[index] = event.time - began[index]
+                    ended[index] = nan
             else:
                 self._add_rare(rank, event)
 
@@ -160,25 +176,12 @@ class Trace:
                 for sequence in sequences[call_id]:
                     sequence.append(index)
 
-    def _done(self, rank: int, event: ev.Done) -> None:
-        state = self.ranks[rank]
-        if waiting := state.waits.pop(event.thread, None):
-            for index in waiting.calls:
-                state.ended[index] = event.time - state.began[index]
-                if event.source is not None:
-                    self._amend(rank, index, peer=event.source)
-            if event.failed and state.failed_at is None:
-                state.broken = waiting
-
     def _add_rare(self, rank: int, event: ev.Event) -> None:
         state = self.ranks[rank]
         match event:
-            case ev.Wait(calls, time, thread, bounded):
-                state.waits[thread] = Waiting(calls, time, bounded)
-                for index in calls:
-                    state.waited[index], state.ended[index] = time - state.began[index], math.nan
             case ev.Define(local_id, call):
-                self._defined[rank][local_id] = self._intern(call), self._sequences_of(rank, call)
+                sequences = self._sequences_of(rank, call)
+                self._defined[rank][local_id] = self._intern(call), call, sequences
             case ev.Group():
                 self.groups.setdefault(event.name, event)
             case ev.Refused(index, thread):

@@ -78,6 +78,8 @@ def _notable(trace: Trace, rank: int, most: int) -> set[int]:
     ids = trace.ranks[rank].ids
     if len(ids) <= most:
         return set(range(len(ids)))
+    if rank >= 64:  # So many ranks mostly repeat each other, and their last calls say the rest.
+        return {len(ids) - 1}
     by_line: dict[object, list[int]] = {}
     for call_id in sorted(set(ids))[:200]:  # Ids are given out in order of appearance.
         call = trace.calls[call_id]
@@ -113,9 +115,9 @@ def _meeting(trace: Trace, stream: Stream, position: int) -> Meeting | None:
 
 def _with_folds(trace: Trace, meetings: list[Meeting]) -> list[Meeting | Fold]:
     """Put a fold into each gap between meetings in which some rank began other calls."""
-    shown = {(rank, index) for meeting in meetings for rank, index in meeting.calls.items()}
-    for rank, state in enumerate(trace.ranks):
-        shown.update((rank, i) for waiting in open_waits(state, final=True) for i in waiting.calls)
+    shown = [{i for w in open_waits(state, final=True) for i in w.calls} for state in trace.ranks]
+    for rank, index in (pair for meeting in meetings for pair in meeting.calls.items()):
+        shown[rank].add(index)
 
     result: list[Meeting | Fold] = []
     times = [-math.inf, *(meeting.time for meeting in meetings), math.inf]
@@ -123,8 +125,8 @@ def _with_folds(trace: Trace, meetings: list[Meeting]) -> list[Meeting | Fold]:
         hidden = 0
         for rank, state in enumerate(trace.ranks):
             gap = range(bisect_right(state.began, start), bisect_right(state.began, end))
-            count = len(gap) - sum(r == rank and index in gap for r, index in shown)
-            if count > 2 or any((rank, i) not in shown and trace.locate(rank, i) for i in gap):
+            count = len(gap) - sum(index in gap for index in shown[rank])
+            if count > 2 or any(i not in shown[rank] and trace.locate(rank, i) for i in gap):
                 hidden = max(hidden, count)
         result += [Fold(hidden)] * bool(hidden) + meetings[number : number + 1]
     return result
