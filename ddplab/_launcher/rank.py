@@ -60,6 +60,7 @@ def _live(job: Job, folder: Folder, rank: int) -> None:
     groups = hooks.install(recorder, timedelta(seconds=options.timeout + margin))
 
     recorder.open(folder.events(rank), Started(time.time()))
+    recorder.start_here()
     try:
         if job.function is None:
             programs.run_script(job)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-_MOST_ELEMENTS = 1 << 14  # of one tensor, evenly spread
+_MOST_ELEMENTS = 1 << 12  # of one tensor, evenly spread
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

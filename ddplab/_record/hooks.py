@@ -6,6 +6,7 @@ torch's dispatcher, though, where a kernel at the BackendSelect key runs just be
 
 import contextlib
 import functools
+import inspect
 import os
 import sys
 import threading
@@ -35,6 +36,7 @@ from ddplab._trace.events import Group, Refused
 
 _KEY = "BackendSelect"
 _BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+_ALL_REDUCE, _KIND = inspect.unwrap(dist.all_reduce).__code__, dist.ReduceOp.RedOpType
 _NO_TIMEOUT_MS = 30 * 60 * 1000  # what torch passes where the program gave none
 # A kernel goes when its library is freed.
 kernels: list[tuple[torch.library.Library, Any, Callable[..., Any]]] = []
@@ -175,7 +177,7 @@ def _arguments(
     reduce = given.get("reduce_op")
     if reduce is not None:
         bucket = group.name, shape
-        reduce = reduce_ops[bucket] = reduce_ops[bucket] if bucket in reduce_ops else reduce.op()
+        reduce = reduce_ops[bucket] = reduce_ops[bucket] if bucket in reduce_ops else _op_of(reduce)
     members = len(group.ranks)
     return Arguments(
         operator.op,
@@ -190,6 +192,14 @@ def _arguments(
         0 < given.get("timeout", 0) < _NO_TIMEOUT_MS,
         operator.op in IN_PLACE and any(map(has_gaps, given[operator.tensor or ""])),
     )
+
+
+def _op_of(boxed: Any) -> int:
+    """Asking torch is slow. The usual caller knows it too."""
+    caller = sys._getframe(2).f_back  # of the kernel
+    if caller and caller.f_code is _ALL_REDUCE and type(op := caller.f_locals["op"]) is _KIND:
+        return int(op.value)
+    return int(boxed.op())
 
 
 def _follow_threads(recorder: Recorder) -> None:

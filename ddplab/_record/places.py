@@ -42,19 +42,20 @@ class Places:
     """Walking the stack is cheap. The rest is done once for each distinct stack."""
 
     def __init__(self, sources: Sources) -> None:
+        self.outermost: FrameType | None = None  # the launcher's, where the walk may stop
         self._sources = sources
         self._known: dict[tuple[int, ...], Place] = {}
         self._numbers = itertools.count()
 
     def find(self, innermost: FrameType | None) -> tuple[Place, list[FrameType]]:
-        frames, key, frame = [], [], innermost
-        while frame is not None:
+        frames, frame, outermost = [], innermost, self.outermost
+        while frame is not outermost and frame is not None:
             frames.append(frame)
-            key.append(id(frame.f_code) + frame.f_lasti)  # the address of the instruction
             frame = frame.f_back
-        place = self._known.get(tuple(key))
+        key = tuple([id(f.f_code) + f.f_lasti for f in frames])  # the instructions' addresses
+        place = self._known.get(key)
         if place is None:
-            place = self._known[tuple(key)] = self._describe(frames)
+            place = self._known[key] = self._describe(frames)
         return place, frames
 
     def _describe(self, frames: list[FrameType]) -> Place:

@@ -80,6 +80,10 @@ class Recorder:
                 if not self._is_standalone:
                     os._exit(1)
 
+    def start_here(self) -> None:
+        """The caller is about to run the user's program. Its own stack is of no interest."""
+        self._places.outermost = sys._getframe(1)
+
     def here(self) -> Place:
         return self._places.find(sys._getframe(1))[0]
 

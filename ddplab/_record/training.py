@@ -51,7 +51,7 @@ class Training:
         self.models: Counter[str] = Counter()  # by group
         self._recorder, self._groups = recorder, groups
         self._replicas: weakref.WeakKeyDictionary[Any, _Replica] = weakref.WeakKeyDictionary()
-        self._trains: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
+        self._trains: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
         self._awaits_gradient: _Replica | None = None
 
     def install(self) -> list[Callable[..., Any]]:
@@ -92,6 +92,7 @@ class Training:
             until = 200 if size < 100_000 else 20 if size < 10_000_000 else 4
             self._replicas[model] = _Replica(group.name, self.models[group.name], until)
             self.models[group.name] += 1
+            self._trains.clear()
 
     def _forward(self, model: Any, inputs: object) -> None:
         replica = self._replicas.get(model)
@@ -113,10 +114,15 @@ class Training:
                 return
             frame = frame.f_back
         self.steps += 1
-        if optimizer not in self._trains:
-            self._trains[optimizer] = {id(p) for g in optimizer.param_groups for p in g["params"]}
-        for model, replica in list(self._replicas.items()):
-            if not self._trains[optimizer].isdisjoint(map(id, model.parameters())):
+        trained = self._trains.get(optimizer)
+        if trained is None:
+            ids = {id(p) for group in optimizer.param_groups for p in group["params"]}
+            models = [m for m in self._replicas if not ids.isdisjoint(map(id, m.parameters()))]
+            trained = self._trains[optimizer] = [
+                (weakref.ref(m), self._replicas[m]) for m in models
+            ]
+        for reference, replica in trained:
+            if (model := reference()) is not None:
                 self._step_of(model, replica, optimizer)
 
     def _step_of(self, model: Any, replica: _Replica, optimizer: Any) -> None:
