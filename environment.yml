@@ -16,6 +16,7 @@ dependencies:
   - msgspec
   - nbval
   - numpy
+  - packaging
   - psutil
   - pytest
   - rich

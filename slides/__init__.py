@@ -1,0 +1,1 @@
+"""The workshop's decks. `make slides` builds them."""

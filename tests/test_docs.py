@@ -1,0 +1,32 @@
+import re
+from pathlib import Path
+
+import pytest
+
+import ddplab
+from ddplab._trace.findings import KINDS
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("[ns]*/README.md")]
+TEXTS = {page: page.read_text(encoding="utf-8") for page in sorted(PAGES)}
+EXAMPLES = [
+    code for text in TEXTS.values() for code in re.findall(r"```python\n(.*?)```", text, re.S)
+]
+
+
+@pytest.mark.parametrize("code", EXAMPLES, ids=range(len(EXAMPLES)))
+def test_an_example_runs_and_its_assertions_hold(code):
+    assert "assert" in code
+    exec(code, {"__name__": "__main__"})
+
+
+def test_links_lead_somewhere():
+    links = [(p, link) for p, text in TEXTS.items() for link in re.findall(r"\]\(([^)#]+)", text)]
+    assert links and [link for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_each_kind_and_pattern_is_documented():
+    assert [kind for kind in KINDS if f"`{kind}`" not in TEXTS[ROOT / "docs/findings.md"]] == []
+    assert [
+        name for name in ddplab.patterns.__all__ if name not in TEXTS[ROOT / "docs/patterns.md"]
+    ] == []
