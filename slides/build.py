@@ -61,10 +61,10 @@ def shards_figure() -> Picture:
         *((f"rank {r}", slice(r, None, 3)) for r in range(3)),
         ("all the data", slice(None)),
     ]:
-        metric = patterns.AveragePrecision()
-        metric.update(features[mine, 12], labels[mine, 12])
-        values[name] = metric.compute().item()
-    return course.bars("No shard has the true value", {"average precision of a rare class": values})
+        metric = patterns.AveragePrecision(num_labels=17, average=None)
+        metric.update(features[mine, :17], labels[mine])
+        values[name] = metric.compute().nan_to_num().mean().item()
+    return course.bars("No shard has the true value", {"mAP over 17 classes": values})
 
 
 def bins_figure() -> Picture:

@@ -98,7 +98,7 @@ def metric(rank):
 
 @example("rank-failed", ranks=2)
 def wrong_device(rank):
-    gpus_only = dist.new_group(backend="cuda:gloo")  # as NCCL is
+    gpus_only = dist.new_group(backend="cuda:gloo")
     error = torch.tensor(score.numpy().mean())
     dist.all_reduce(error, group=gpus_only)
 

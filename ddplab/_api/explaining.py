@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
@@ -18,10 +17,7 @@ from ddplab._trace.trace import Trace
 from ddplab.show.report import Report
 
 PathLike = str | os.PathLike[str]
-_SAVED = re.compile(rb'\{\s*"format"\s*:')
-_DUMP = re.compile(
-    rb'\x80[\x02-\x05]|\{\s*"(comm_lib_version|entries|nccl_comm_state|pg_\w+|version)"'
-)
+_GLANCE = 1 << 16  # bytes at each end of a file
 
 
 def explain(path: PathLike | Iterable[PathLike] | None = None, *, text: str | None = None) -> Run:
@@ -39,12 +35,12 @@ def explain(path: PathLike | Iterable[PathLike] | None = None, *, text: str | No
 
     if recorded := [(header, file) for file in files if (header := recordings.header_of(file))]:
         return _recording(recordings.attempts(recorded))
-    starts = {file: _start(file) for file in files}
-    if saved := [file for file in files if _SAVED.match(starts[file])]:
+    kinds = {file: _kind(file, is_named=file in paths) for file in files}
+    if saved := [file for file in files if kinds[file] == "saved"]:
         if len(saved) > 1:
             raise ValueError(f"{saved[0]} and {saved[1]} are different runs. Name one.")
         return load(saved[0])
-    if dumped := [file for file in files if _DUMP.match(starts[file])]:
+    if dumped := [file for file in files if kinds[file] == "dump"]:
         return _dumps(dumped)
     return explain_logs((as_text(file.open("rb")) for file in files), ", ".join(map(str, paths)))
 
@@ -81,10 +77,20 @@ def _files(path: Path) -> list[Path]:
     return sorted(file for file in path.rglob("*") if file.is_file())
 
 
-def _start(path: Path) -> bytes:
-    with as_text(path.open("rb")) as file:
-        raw: bytes = file.buffer.peek(2)[:2]  # type: ignore[attr-defined]
-        return raw if raw[:1] == b"\x80" else file.read(200).lstrip().encode()
+def _kind(path: Path, is_named: bool) -> str:
+    """A folder may hold other JSON and pickles. A named file gets a clear refusal."""
+    with path.open("rb") as file:
+        head = file.read(_GLANCE)
+        file.seek(max(path.stat().st_size - _GLANCE, 0))
+        ends = (head + file.read(_GLANCE)).replace(b"\0", b"")  # for UTF-16
+    is_pickle, is_json = (
+        head[:1] == b"\x80",
+        ends.lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")[:1] == b"{",
+    )
+    if is_json and (b'"stopped_at"' in ends or (is_named and b'"format"' in ends[:40])):
+        return "saved"
+    has_keys = b"pg_config" in ends or b"collective_seq_id" in ends
+    return "dump" if (is_pickle and is_named) or ((is_pickle or is_json) and has_keys) else "log"
 
 
 def _recording(attempts: list[recordings.Attempt]) -> Run:

@@ -81,7 +81,4 @@ def _write_files(report: Report, json_file: Path | None, html_file: Path | None)
         }
         json_file.write_bytes(msgspec.json.format(msgspec.json.encode(summary)) + b"\n")
     if html_file:
-        from ddplab.show import timeline
-
-        page = html.page(report, timeline.draw(report)._repr_png_() if report.has_timeline else b"")
-        html_file.write_text(page, encoding="utf-8")
+        html_file.write_text(html.page(report), encoding="utf-8")

@@ -5,8 +5,10 @@ import functools
 
 import jinja2
 
-from ddplab.show import palette
+from ddplab.show import palette, text
 from ddplab.show.report import Report, plain
+
+_MOST_LANES = 64
 
 
 @functools.cache
@@ -26,10 +28,20 @@ def fragment(report: Report) -> str:
     return _templates().get_template("run.html").render(report=report)
 
 
-def page(report: Report, png: bytes) -> str:
+def page(report: Report) -> str:
     """One file that needs nothing else."""
-    picture = base64.b64encode(png).decode()
-    return _templates().get_template("page.html").render(report=report, picture=picture)
+    lanes = text.timeline(report) if report.has_timeline else ""
+    template = _templates().get_template("page.html")
+    return template.render(report=report, picture=picture(report), lanes=lanes)
+
+
+def picture(report: Report) -> str:
+    """The timeline as a PNG in base64. Empty if there is none, or too many lanes to read."""
+    if not report.has_timeline or len(report.outputs) > _MOST_LANES:
+        return ""
+    from ddplab.show import timeline
+
+    return base64.b64encode(timeline.draw(report)._repr_png_()).decode()
 
 
 def live(status: str, outputs: dict[int, str]) -> str:

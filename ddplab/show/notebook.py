@@ -1,6 +1,5 @@
 """Showing a run in Jupyter."""
 
-import base64
 import sys
 from typing import Any
 
@@ -24,8 +23,5 @@ def show(report: Report) -> None:
     report = report.condensed()
     plain = text.everything(report, with_timeline=False)
     display({"text/html": html.fragment(report), "text/plain": plain}, raw=True)
-    if report.has_timeline:
-        from ddplab.show import timeline
-
-        png = base64.b64encode(timeline.draw(report)._repr_png_()).decode()
+    if png := html.picture(report):
         display({"image/png": png, "text/plain": "<timeline, with a lane a rank>"}, raw=True)

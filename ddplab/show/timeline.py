@@ -70,7 +70,7 @@ class _Timeline:
         self._place_columns()
 
         title = textwrap.fill(report.sections()[0].headline, 95, max_lines=2, placeholder=" ...")
-        self._is_crowded = len(self._columns) > 7
+        self._is_crowded = self._room / (len(self._columns) + 1) < 0.14  # of the width
         labels = 0.1 if not self._columns else 1.15 if self._is_crowded else 0.65
         top, bottom = 0.45 + 0.22 * title.count("\n") + labels, 0.75 + self._below
         height = top + self._lane * len(trace.ranks) + bottom

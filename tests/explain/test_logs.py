@@ -128,6 +128,14 @@ def test_a_cause_comes_before_the_timeouts_and_closed_connections_after_it():
     assert ["memory" in findings[0].message, "timed out" in findings[1].message] == [True, True]
 
 
+def test_a_jobs_folder_may_hold_other_files(tmp_path):
+    (tmp_path / "node0.log").write_text(timeout(0))
+    (tmp_path / "node1.log").write_text(timeout(1))
+    (tmp_path / "config.json").write_text('{"format": "parquet", "version": 2}')
+    (tmp_path / "vocabulary.pkl").write_bytes(b"\x80\x04}.")
+    assert ddplab.explain(tmp_path).findings[0].message.startswith("ranks 0 and 1 timed out")
+
+
 def test_nothing_recognisable_is_bad_input():
     result = CliRunner().invoke(main, ["explain", "-"], input="epoch 1\nloss 0.3\n")
     assert result.exit_code == 2 and "nothing that ddplab recognises" in result.output

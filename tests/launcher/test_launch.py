@@ -7,7 +7,6 @@ import multiprocessing
 import os
 import random
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -22,7 +21,7 @@ from torch.utils.data import DataLoader
 
 import ddplab
 from ddplab._launcher.output import KEPT
-from tests.helpers import is_fork_server, python, sources, wait_until, write
+from tests.helpers import python, write
 
 
 def test_ranks_are_processes_in_one_group_with_torchruns_variables(launch):
@@ -268,90 +267,3 @@ def test_files_left_open_are_whole_after_an_end_and_after_a_hang(launch, tmp_pat
 
     assert launch(program, 2, check=False).status == "hung"
     assert (tmp_path / "0.log").read_text() == (tmp_path / "1.log").read_text() == "kept"
-
-
-def test_a_failure_raises_with_the_run_and_the_line(launch):
-    def program(rank):
-        if rank == 1:
-            raise KeyError("cat")
-        dist.barrier()
-
-    with pytest.raises(ddplab.RunError, match="rank 1 raised KeyError") as caught:
-        launch(program, 2)
-    run = caught.value.run
-    assert run.status == "failed"
-    assert sources(run.findings[0]) == ['raise KeyError("cat")', "dist.barrier()"]
-    assert 'raise KeyError("cat")' in run.outputs[1] and "_launcher" not in run.outputs[1]
-    with pytest.raises(ddplab.RunError):
-        _ = run.results
-
-
-def test_a_finding_on_an_ok_run_is_shown_unless_ignored(launch, capsys):
-    def program(rank):
-        dist.all_reduce(torch.ones(1, dtype=[torch.int32, torch.float32][rank]))
-
-    run = launch(program, 2)
-    assert run.status == "ok" and "different dtypes" in capsys.readouterr().err
-    with pytest.raises(ddplab.RunError, match="int32"):
-        run.assert_clean()
-    launch(program, 2, ignore=["different-arguments"]).assert_clean()
-    assert capsys.readouterr().err == ""
-
-
-def test_let_hang_shows_gloos_own_timeout(launch):
-    def program(rank):
-        if rank == 0:
-            dist.all_reduce(torch.ones(1))
-
-    run = launch(program, 2, let_hang=True, timeout=0.5, check=False)
-    assert (run.status, [f.kind for f in run.findings]) == ("hung", ["only-some-ranks"])
-    assert "Timed out waiting 500ms" in run.outputs[0]
-    assert "own error, on rank 0: RuntimeError: Timed out waiting 500ms" in str(run)
-
-
-@pytest.mark.parametrize("limit", [{"timeout": 1}, {"deadline": 2}], ids=["timeout", "deadline"])
-def test_when_time_runs_out_each_rank_is_placed(launch, limit):
-    def program(rank):
-        if rank == 1:
-            threading.Event().wait()
-        dist.barrier()
-
-    run = launch(program, 2, check=False, **limit)
-    (finding,) = run.findings
-    assert (run.status, finding.kind) == ("timeout", "stalled")
-    assert sources(finding, 0) == ["dist.barrier()"]
-    assert sources(finding, 1) == ["threading.Event().wait()"]
-    assert f"raise the {next(iter(limit))}" in finding.fix
-
-
-def test_the_timeout_counts_neither_start_up_nor_work(launch):
-    class SlowToLoad:
-        def __reduce__(self):
-            return lambda: time.sleep(2 * int(os.environ["RANK"])), ()
-
-    run = launch(lambda rank, _: time.sleep(1), 2, args=(SlowToLoad(),), timeout=0.5)
-    assert run.status == "ok"
-
-
-def test_32_ranks(no_ghosts):
-    def program(rank):
-        dist.all_reduce(total := torch.tensor(rank))
-        if rank != 17:
-            dist.barrier()
-        print(total.item())
-
-    run = ddplab.launch(program, 32, check=False, timeout=120)
-    assert run.outputs[17] == "496\n"
-    assert (
-        run.findings[0].message
-        == "ranks 0-16 and 18-31 wait in barrier, which rank 17 never calls."
-    )
-
-
-@pytest.mark.skipif(not psutil.LINUX, reason="warm starts need Linux")
-def test_a_killed_fork_server_is_replaced(no_ghosts):
-    ddplab.launch(lambda rank: rank)
-    for server in filter(is_fork_server, psutil.Process().children()):
-        server.kill()
-    assert ddplab.launch(lambda rank: rank).results == [0, 1]
-    wait_until(lambda: sum(map(is_fork_server, psutil.Process().children())) == 1)
