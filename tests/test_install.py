@@ -35,7 +35,7 @@ def test_the_installed_course_passes(route, tmp_path):
 
     venv.create(tmp_path / "env", with_pip=True)
     if route == "git":
-        wanted = [f"ddplab[course] @ git+{ROOT.as_uri()}"]
+        wanted = [f"ddplab[course] @ git+file://localhost{ROOT.as_uri()[7:]}"]
     else:
         run("pip", "wheel", "--no-deps", ROOT)
         (wheel,) = tmp_path.glob("*.whl")
