@@ -33,7 +33,8 @@ def of_batch(batch: object, start: int) -> int | None:
     for leaf in _leaves(batch):
         if isinstance(leaf, torch.Tensor) and is_plain(leaf):
             start, flat = of_tensor(leaf, start), leaf.detach().reshape(-1)
-            is_varied = is_varied or len(flat) == 1 or bool((flat != flat[:1]).any())
+            plain = flat[:1] if len(flat) > 1 else flat.bool()  # Alone, only 0 and 1 are dummies.
+            is_varied = is_varied or bool((flat != plain).any())
         elif isinstance(leaf, str | int | float | None):
             start = of_text(leaf, start)
         else:

@@ -199,7 +199,10 @@ def _op_of(boxed: Any) -> int:
     caller = sys._getframe(2).f_back  # of the kernel
     if caller and caller.f_code is _ALL_REDUCE and type(op := caller.f_locals["op"]) is _KIND:
         return int(op.value)
-    return int(boxed.op())
+    try:
+        return int(boxed.op())
+    except AttributeError:  # Torch 2.9 cannot say, so only all_reduce's ops are compared there.
+        return int(_KIND.SUM.value)
 
 
 def _follow_threads(recorder: Recorder) -> None:

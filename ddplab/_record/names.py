@@ -7,6 +7,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 from types import CodeType, FrameType
+from typing import Any
 
 from ddplab._record.places import HOOKS, PLAIN, Place
 
@@ -35,15 +36,19 @@ class NameReader:
 
 @functools.lru_cache(maxsize=4096)
 def _candidates(code: CodeType) -> tuple[str, ...]:
-    """Parameters and loop variables. Other strings, such as a role, may rotate innocently."""
+    """Parameters, loop variables and keys. Another string, such as a role, may take turns."""
     if code.co_filename.startswith((*HOOKS, "<frozen ")) or code.co_filename.endswith(PLAIN):
         return ()
     found = list(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
-    is_target = False
+    is_target, loaded = False, ()
     for instruction in dis.get_instructions(code):
         op, value = instruction.opname, instruction.argval
+        names: Any = value if isinstance(value, tuple) else (value,)
         if is_target and op.startswith("STORE_"):
-            found += value if isinstance(value, tuple) else [value]
+            found += names
+        if op.endswith("_SUBSCR") or instruction.argrepr == "[]":
+            found += loaded[-1:]
+        loaded = names if op.startswith(("LOAD_FAST", "LOAD_NAME", "LOAD_DEREF")) else ()
         is_target = op == "FOR_ITER" or (is_target and op.startswith(("STORE_", "UNPACK", "EXT")))
     return tuple(dict.fromkeys(found))
 

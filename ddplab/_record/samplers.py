@@ -70,7 +70,7 @@ class Samplers:
                 calls=recorder.calls,
                 steps=training.steps,
                 stack=place.stack,
-                sampler=f"{id(sampler.dataset)}/{sampler.seed}/{training.models.total()}",
+                sampler=f"{length}/{sampler.seed}/{training.models.total()}",
                 length=length,
                 epoch=int(sampler.epoch),
                 order=checksums.of_text(indices[:1000]) if sampler.shuffle else None,

@@ -169,7 +169,7 @@ class Finished(_Event):
 
 
 class Names(_Event):
-    """The short strings in loop variables and parameters of the frames that made a call."""
+    """The short strings in loop variables, keys and parameters of the frames that made a call."""
 
     call: int
     values: dict[str, str]  # by "function:variable"
@@ -201,7 +201,7 @@ class Pass(_Event):
     calls: int
     steps: int  # optimizer steps so far
     stack: Stack
-    sampler: str  # the same for the same dataset and seed, while no new model is made
+    sampler: str  # the same for the same length and seed, while no new model is made
     length: int  # of the dataset
     epoch: int
     order: int | None  # a checksum of the indices, if they are shuffled

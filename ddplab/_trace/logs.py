@@ -16,9 +16,10 @@ _ERRORS = [(error, re.compile(p)) for error in KNOWN_ERRORS for p in error.patte
 _SPEAKER = re.compile(
     r"(?:\[rank(?P<rank>\d+)\]: ?\[[EWIF][^\]\n]*\] )?"
     r"\[(?:PG (?P<group>[^\]\n]*?) )?Rank (?P<member>\d+)\]"
-    r"(?P<said>(?:(?!\[(?:PG [^\]\n]*)?[Rr]ank ?\d+\]).){0,600})"
+    r"(?P<said>(?:(?!\[(?:PG [^\]\n]*)?[Rr]ank ?\d+\]).){0,600})",
+    re.DOTALL,  # A pasted line may have been wrapped.
 )
-_WORK = re.compile(r"collective operation timeout: WorkNCCL ?\((.*?Timeout\(ms\)=\d+)")
+_WORK = re.compile(r"timeout:\s+WorkNCCL\s*\((.*?Timeout\(ms\)=\d+)", re.DOTALL)
 _STATUS = re.compile(
     r"last enqueued (?:NCCL )?work: (-?\d+),.*?last completed (?:NCCL )?work: (-?\d+)", re.I
 )
@@ -61,7 +62,7 @@ class Log:
         self._scan(rest)
 
     def _scan(self, text: str) -> None:
-        text = _NOISE.sub("", text)
+        text = _NOISE.sub("", text).replace("\N{NO-BREAK SPACE}", " ")
         sizes = [
             *map(int, set(_SIZE.findall(text))),
             *(int(r) + 1 for r in set(_PREFIX.findall(text))),

@@ -196,3 +196,13 @@ def recording_keeps_no_tensor_alive_and_leaves_locals_alone(rank):
         return settings["name"]
 
     assert frees("x") and keeps("y") == "y"
+
+
+@program
+def a_smoke_test_on_dummy_inputs(rank):
+    for size in (1, 4):
+        model = DDP(nn.Linear(size, 1))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(3):
+            model(torch.ones(size)).backward()
+            optimizer.step()

@@ -84,12 +84,14 @@ def each_line(prefix, end="\n"):
         each_line(" 41%|████      | 41/100 [00:12<00:17]\r 42%|██ | "),
         each_line("", ""),
         CLEAN.replace("Watchdog", "\x1b[1mWatchdog\x1b[0m").encode("utf-8-sig"),
+        CLEAN.replace(" ", "\N{NO-BREAK SPACE}").encode(),
+        CLEAN.replace(", NumelIn", ",\n    NumelIn").replace(" WorkNCCL", "\nWorkNCCL").encode(),
         CLEAN.encode("utf-16"),
         CLEAN.encode("utf-16-le"),
         b"caf\xe9\n" + CLEAN.encode() + b"  what():  " + timeout(1).partition("] ")[2].encode(),
         b"x" * ((1 << 20) - 200) + CLEAN.encode(),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_log_as_people_save_it_gives_the_clean_result(saved, tmp_path):
     (tmp_path / "job.log").write_bytes(saved)

@@ -42,9 +42,12 @@ def _is_gradient(call: Call) -> bool:
 def same_shuffle(trace: Trace) -> Dated:
     found: dict[int, Pass] = {}
     for rank in range(len(trace.ranks)):
-        last: dict[str, Pass] = {}
-        for start in (loop.start for loop in _loops(trace, rank) if loop.trained):
-            before, last[start.sampler] = last.get(start.sampler), start
+        last: dict[object, Pass] = {}
+        loops = list(_loops(trace, rank))
+        # Validation may repeat its order. If no loop is seen to train, any with gradients might.
+        training = [loop for loop in loops if loop.trained]
+        for start, *_ in training or [loop for loop in loops if not loop.end.without_grad]:
+            before, last[start.sampler, start.stack] = last.get((start.sampler, start.stack)), start
             if before and start.order is not None and _shuffle(before) == _shuffle(start):
                 found.setdefault(rank, start)
     for start in list(found.values())[:1]:
@@ -60,7 +63,7 @@ def same_shuffle(trace: Trace) -> Dated:
 
 
 def _shuffle(start: Pass) -> object:
-    return start.epoch, start.order, start.stack
+    return start.epoch, start.order
 
 
 def repeated_samples(trace: Trace) -> Dated:

@@ -116,3 +116,18 @@ def no_set_epoch_with_a_prefetching_worker(rank):
     for _ in range(2):
         for batch in loader:  # blame
             model(batch).sum().backward()
+
+
+@silent("same-shuffle")
+def no_set_epoch_in_a_loop_that_updates_by_hand(rank):
+    for _ in range(2):
+        for batch in DataLoader(DATA.clone(), 3, sampler=DistributedSampler(DATA)):  # blame
+            dist.all_reduce(batch.sum())
+
+
+@silent("different-order", says="`name`")
+def names_taken_from_a_queue(rank):
+    values, queue = {"a": one(), "b": one()}, ["a", "b"][:: (-1) ** rank]
+    while queue:
+        name = queue.pop()
+        dist.all_reduce(values[name])  # blame
