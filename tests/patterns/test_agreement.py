@@ -54,7 +54,7 @@ def test_a_checkpoint_is_rank_zeros_and_a_failed_save_keeps_the_last(tmp_path):
             p.save_checkpoint({"weights": torch.full([100_000], epoch), "by": rank}, path)
             state = p.load_checkpoint(path)
             assert state["by"] == 0 and (state["weights"] == epoch).all()
-        with pytest.raises(Exception, match="pickle"):
+        with pytest.raises(Exception, match="local object"):
             p.save_checkpoint(lambda: 0, path)
         return p.load_checkpoint(path)["weights"][0].item()
 
@@ -82,7 +82,7 @@ def first_fails(rank):
         (first_fails, "OSError: no network"),
         (lambda r: p.on_rank_zero(lambda: {}["key"]), "KeyError: 'key'"),
         (lambda r: p.on_rank_zero(lambda: throw(NeedsTwoArguments(1, 2))), "1 and 2"),
-        (lambda r: p.on_rank_zero(lambda: lambda: 0), "pickle"),
+        (lambda r: p.on_rank_zero(lambda: lambda: 0), "local object"),
         (lambda r: p.any_rank(torch.ones(2 if r == 1 else 1)), "On rank 1: RuntimeError"),
         (lambda r: p.reduce_dict({"a": torch.ones(1 + r)}), "On rank 1"),
         (lambda r: p.reduce_dict({"a": 1}, 1 - r), "weight of 'a' is -1"),
