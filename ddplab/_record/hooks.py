@@ -202,7 +202,7 @@ def _op_of(boxed: Any) -> int:
     try:
         return int(boxed.op())
     except AttributeError:  # Torch 2.9 cannot say, so only all_reduce's ops are compared there.
-        return int(_KIND.SUM.value)
+        return int(_KIND.__members__["SUM"].value)
 
 
 def _follow_threads(recorder: Recorder) -> None:
