@@ -1,5 +1,6 @@
 import contextlib
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -15,6 +16,11 @@ def wait_until(condition, seconds=60):
         assert time.monotonic() < end, "the condition never came true"
         time.sleep(0.02)
     return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def is_alive(pid):

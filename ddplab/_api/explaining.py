@@ -12,7 +12,7 @@ from ddplab._api.run import Run, load
 from ddplab._diagnose import diagnose
 from ddplab._diagnose.logs import diagnose_log
 from ddplab._trace import dumps, recordings
-from ddplab._trace.logs import Log
+from ddplab._trace.logs import MOST_RANKS, Log
 from ddplab._trace.trace import Trace
 from ddplab.show.report import Report
 
@@ -107,7 +107,7 @@ def _dumps(files: list[Path]) -> Run:
     by_rank: dict[int, dumps.Dump] = {}
     for file in files:
         dump, rank = dumps.parse(file.read_bytes(), str(file)), dumps.rank_of(file)
-        if rank is None or rank in by_rank or rank > 200_000:
+        if rank is None or rank in by_rank or rank > MOST_RANKS:
             raise ValueError(
                 f"Cannot tell whose dump {file} is. Name them rank_0, rank_1 and so on."
             )

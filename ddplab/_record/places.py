@@ -72,7 +72,7 @@ class Places:
                 (f.f_code.co_filename, f.f_lineno or 0, f.f_code.co_name) for f in users
             ),
             blocks=tuple(blocks(*_span(frame)) for frame in users),
-            name=hidden or _name(between, called(*_span(users[0])) if users else ""),
+            name=hidden or _name(between, users[0] if users else None),
             waited_in_cpp=hidden is not None,
             is_autograds=bool(codes) and codes[0].co_name == "_engine_run_backward",
             is_direct=bool(users) and all(code.co_filename.endswith(PLAIN) for code in between),
@@ -89,7 +89,7 @@ def _span(frame: FrameType) -> tuple[str, Position, Position]:
     return frame.f_code.co_filename, (line, column), (last_line, last_column)
 
 
-def _name(between: list[CodeType], method: str) -> str:
+def _name(between: list[CodeType], caller: FrameType | None) -> str:
     """Name a call after the library function that the user's line called."""
     if any(code.co_qualname.startswith("Join.") for code in between):
         return "{op} in DDP's Join"
@@ -100,7 +100,8 @@ def _name(between: list[CodeType], method: str) -> str:
             return code.co_name
         if code.co_name == "backward":
             return "{op} in backward()"
-        if method and "<" in between[-1].co_qualname and method != code.co_name:
+        method = called(*_span(caller)) if caller and "<" in between[-1].co_qualname else ""
+        if method and method != code.co_name:
             return f"{{op}} in {method}()"  # hidden by a decorator, as torchmetrics' compute is
         return f"{{op}} in {code.co_qualname.removesuffix('.__init__')}()"
     return "{op}"

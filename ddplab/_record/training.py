@@ -76,7 +76,7 @@ class Training:
                 self._step(optimizer, sys._getframe(1))
 
         ddp.__init__, ddp._pre_forward = __init__, _pre_forward
-        self.step_hook = register_optimizer_step_post_hook(after_step)
+        register_optimizer_step_post_hook(after_step)
         return [_pre_forward, after_step]
 
     def saw_gradient(self, tensors: Any) -> None:

@@ -7,7 +7,7 @@ from typing import IO
 from ddplab._trace.known_errors import KNOWN_ERRORS, KnownError
 from ddplab._trace.words import operation
 
-_CHUNK, _LONGEST_LINE, _MOST_RANKS = 1 << 20, 1 << 14, 200_000
+_CHUNK, _LONGEST_LINE, MOST_RANKS = 1 << 20, 1 << 14, 200_000
 _NOISE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x00")
 _PREFIX = re.compile(r"\[rank(\d+)\]:")
 _SIZE = re.compile(r"(?:world_size|WORLD_SIZE|nranks|Starting with)[=: ]{1,3}(\d{1,6})\b")
@@ -75,12 +75,12 @@ class Log:
         for line in _SPEAKER.finditer(text) if "NCCL" in text else ():
             self._hear(line)
         sizes += [rank + 1 for rank in self.standings]
-        self.world_size = max([self.world_size, *(size for size in sizes if size <= _MOST_RANKS)])
+        self.world_size = max([self.world_size, *(size for size in sizes if size <= MOST_RANKS)])
 
     def _hear(self, line: re.Match[str]) -> None:
         work, status = _WORK.search(line["said"]), _STATUS.search(line["said"])
         member, rank = int(line["member"]), int(line["rank"] or line["member"])
-        if not (work or status) or rank >= _MOST_RANKS:
+        if not (work or status) or rank >= MOST_RANKS:
             return
         standing = (self._named if line["rank"] else self._unnamed).setdefault(
             rank, Standing(member)

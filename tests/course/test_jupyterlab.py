@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 
@@ -12,7 +11,7 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 
-from tests.helpers import wait_until
+from tests.helpers import free_port, wait_until
 
 expect.set_options(timeout=180_000)
 TOKEN = "for-the-test"
@@ -29,8 +28,7 @@ def lab(tmp_path_factory):
         "JUPYTERLAB_WORKSPACES_DIR": "workspaces",
         "JUPYTER_RUNTIME_DIR": "runtime",
     }
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
+    port = free_port()
     options = [
         f"--port={port}",
         f"--IdentityProvider.token={TOKEN}",

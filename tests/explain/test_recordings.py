@@ -1,7 +1,6 @@
 import json
 import re
 import shutil
-import socket
 import subprocess
 import sys
 
@@ -11,7 +10,7 @@ from click.testing import CliRunner
 
 import ddplab
 from ddplab._cli import main
-from tests.helpers import python, wait_until, write
+from tests.helpers import free_port, python, wait_until, write
 
 HANGS = """
     import torch, torch.distributed as dist
@@ -23,11 +22,6 @@ HANGS = """
     dist.barrier()
 """
 TORCHRUN = ["-m", "torch.distributed.run"]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 @pytest.fixture(scope="module")

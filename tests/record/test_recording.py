@@ -10,12 +10,8 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 import ddplab
 from ddplab._record.sources import blocks
+from ddplab.course import calls
 from tests.helpers import write
-
-
-def calls(run, rank=0):
-    trace = run._report.trace
-    return [trace.calls[call_id] for call_id in trace.ranks[rank].ids]
 
 
 def test_every_kind_of_call_is_recorded_with_its_line_and_gives_the_right_result(launch):
