@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Notebooks must start the kernel of .venv, whatever else is installed.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: lab test lint notebooks slides soak test-conda test-wheel
+.PHONY: lab test lint notebooks slides soak test-conda test-released test-wheel
 
 lab: .venv/course.installed
 	$(BIN)/jupyter lab --ip=127.0.0.1 $(LAB_FLAGS) --LabApp.default_url=/lab/tree/00_start_here.ipynb notebooks
@@ -32,6 +32,10 @@ soak: .venv/dev.installed
 # The whole course from a wheel and from a git URL, in clean environments. `test` runs one lesson.
 test-wheel: .venv/dev.installed
 	DDPLAB_TEST_INSTALL=all $(BIN)/pytest tests/test_install.py
+
+# Every lesson and solution of every release, on today's code. `test` runs two.
+test-released: .venv/dev.installed
+	DDPLAB_TEST_RELEASED=all $(BIN)/pytest --numprocesses=2 tests/released
 
 test-conda:
 	micromamba create --yes --prefix $(CURDIR)/.conda --file environment.yml

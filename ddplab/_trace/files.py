@@ -6,7 +6,7 @@ import sys
 import uuid
 from array import array
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from msgspec.structs import replace
@@ -40,7 +40,7 @@ class EventReader:
 
 
 class _Header(msgspec.Struct):
-    format: int
+    format: Annotated[int, msgspec.Meta(ge=1)]
 
 
 class _Saved(_Header):
@@ -96,12 +96,14 @@ def load(path: Path) -> tuple[Status, list[Finding], list[str], Trace]:
     try:
         text = data.decode(json.detect_encoding(data))
         version = msgspec.json.decode(text, type=_Header).format
-        if version == FORMAT:
+        if version <= FORMAT:  # A field that an older format lacks takes its default.
             saved = msgspec.json.decode(text, type=_Saved, dec_hook=_decode_array)
             return saved.status, saved.findings, saved.outputs, _trace_of(saved)
     except (msgspec.DecodeError, ValueError, LookupError) as error:
         raise ValueError(f"{path} is not a file that Run.save() wrote: {error}") from None
-    raise ValueError(f"{path} has format {version}, and this ddplab reads {FORMAT}: upgrade it.")
+    raise ValueError(
+        f"{path} has format {version}, and this ddplab reads up to {FORMAT}: upgrade it."
+    )
 
 
 def _trace_of(saved: _Saved) -> Trace:

@@ -60,6 +60,7 @@ def changed(**changes):
         (lambda: FORMAT_1.read_bytes()[:500], "not a file that Run.save"),
         (lambda: changed(calls=[]), "not a file that Run.save"),
         (lambda: changed(world_size=3), "some ranks are missing"),
+        (lambda: changed(format=0), "not a file that Run.save"),
         (lambda: changed(format=99), "has format 99"),
     ],
 )
