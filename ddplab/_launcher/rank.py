@@ -30,6 +30,7 @@ from ddplab._record.sources import PACKAGE, Sources
 from ddplab._trace.events import Finished, Raised, Started
 
 _BACKEND_MARGIN = 10.0  # seconds by which our own timeout comes before the backend's
+_OUR_FRAMES = (PACKAGE + "_", PACKAGE + "course")  # The patterns and twins are for reading.
 _FileBase = io.FileIO.__mro__[-2]  # io.IOBase without its slow check for virtual subclasses
 
 
@@ -146,7 +147,7 @@ def _print_error(error: BaseException, sources: Sources) -> None:
     report = traceback.TracebackException.from_exception(error)
     chained: traceback.TracebackException | None = report
     while chained:
-        frames = [f for f in chained.stack if not f.filename.startswith(PACKAGE + "_")]
+        frames = [f for f in chained.stack if not f.filename.startswith(_OUR_FRAMES)]
         for frame in frames:
             frame.filename = sources.names.get(frame.filename, frame.filename)
         chained.stack[:] = frames

@@ -5,7 +5,8 @@ from typing import Any
 
 # Loaded on first use. Ranks import this package too, and must not wait for matplotlib.
 _NAMES = {
-    "ddplab.course.checking": "Verdict check",
+    "ddplab.course.checker.checking": "check",
+    "ddplab.course.checker.verdict": "Verdict",
     "ddplab.course.figures": "bins_figure collective_figure padding_figure ring_figure "
     "sampler_figure timeline_figure",
     "ddplab.course.widgets": "bins_widget collective_widget padding_widget playground ring_widget "

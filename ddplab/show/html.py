@@ -2,6 +2,7 @@
 
 import base64
 import functools
+from collections.abc import Sequence
 
 import jinja2
 
@@ -48,6 +49,6 @@ def live(status: str, outputs: dict[int, str]) -> str:
     return _templates().get_template("live.html").render(status=status, outputs=outputs)
 
 
-def verdict(message: str, passed: bool, was_run: bool) -> str:
+def verdict(message: str, passed: bool, was_run: bool, more_hints: Sequence[str]) -> str:
     template = _templates().get_template("verdict.html")
-    return template.render(message=plain(message), passed=passed, was_run=was_run)
+    return template.render(message=plain(message), passed=passed, was_run=was_run, hints=more_hints)

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from tests.course.answering import exercise_cells, verdict
 from tests.helpers import python
 from tests.released import RELEASES
 
@@ -21,3 +22,17 @@ def test_it_runs_whole(path, tmp_path):
     shutil.copy(path, tmp_path)
     done = python("-m", "pytest", "--nbval-lax", path.name, cwd=tmp_path)
     assert done.returncode == 0 and " passed" in done.stdout, done.stdout[-5000:]
+
+
+CELLS = {
+    (release.name, name): cell.source
+    for release in RELEASES
+    for name, cell in exercise_cells(release / "notebooks" / "solutions").items()
+}
+
+
+@pytest.mark.parametrize(("release", "name"), CELLS)
+def test_its_solutions_still_pass(release, name):
+    """A verdict is an output, and --nbval-lax does not look at those."""
+    result = verdict(name, CELLS[release, name])
+    assert result, result.message

@@ -1,10 +1,27 @@
-"""The inputs and right answers of every exercise. The tasks themselves are in the lessons."""
+"""The inputs, right results and hints of every exercise. The tasks themselves are in the lessons.
 
-from ddplab.course.exercises import lessons, puzzles, training
+A right result is worked out in one process, from all the ranks' inputs.
+"""
+
+from ddplab.course.exercises import (
+    collectives,
+    gathering,
+    metrics,
+    modules,
+    puzzles,
+    rings,
+    sharding,
+    training,
+)
 from ddplab.course.exercises.kinds import Break, Solve
 
 EXERCISES: dict[str, Solve | Break] = {
-    **lessons.EXERCISES,
+    **collectives.EXERCISES,
+    **rings.EXERCISES,
+    **sharding.EXERCISES,
+    **gathering.EXERCISES,
+    **metrics.EXERCISES,
+    **modules.EXERCISES,
     **training.EXERCISES,
     **puzzles.EXERCISES,
 }

@@ -1,48 +1,168 @@
 """Two kinds of exercise: write a function that works, or find the input that breaks ours."""
 
+import numbers
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ddplab._api.run import Run
+from ddplab._diagnose.waits import is_fallout
+from ddplab._trace.events import Call, Error
+from ddplab.course.exercises.comparing import Measured, difference
+from ddplab.course.exercises.inputs import Draw
 
 
 class Case(NamedTuple):
-    arguments: Sequence[tuple[Any, ...]]  # for each rank
-    expected: Sequence[Any]  # likewise
+    """One input, and what one process works out from all of it."""
+
+    given: Sequence[dict[str, Any]]  # each rank's arguments, in order, by name
+    expected: Sequence[Any]  # each rank's result
+
+    def each(self, name: str) -> list[Any]:
+        """Every rank's argument of this name."""
+        return [mine[name] for mine in self.given]
+
+
+def by_rank(expected: Sequence[Any], **columns: Sequence[Any]) -> Case:
+    """Each column has an argument for each rank."""
+    rows = zip(*columns.values(), strict=True)
+    return Case([dict(zip(columns, row, strict=True)) for row in rows], expected)
+
+
+def everywhere(expected: Any, **columns: Sequence[Any]) -> Case:
+    """As `by_rank`, where all ranks should return the same."""
+    return by_rank([expected] * max(map(len, columns.values())), **columns)
+
+
+@dataclass(eq=False)
+class Attempt:
+    """What an answer did on one input."""
+
+    case: Case
+    run: Run
+    calls: list[list[Call]]  # by rank
+    returned: list[bool]  # by rank
+    results: list[Any] = field(default_factory=list)  # by rank; empty unless all returned
+    used: set[str] = field(default_factory=set)  # what its lines called, as "module.function"
+    complaint: str | None = None  # what is wrong with the results, or with the way to them
+    series: list["Attempt"] = field(default_factory=list)  # all of its world size, if all ended
+    passes_alone: bool = False  # It failed only in a series of inputs.
+
+    @property
+    def errors(self) -> dict[int, Error]:
+        """By rank, without those that only follow from another rank's."""
+        states = enumerate(self.run._report.trace.ranks)
+        return {rank: s.error for rank, s in states if s.error and not is_fallout(s)}
+
+    @property
+    def loops_for_ever(self) -> bool:
+        return any(error.type == "EndlessLoop" for error in self.errors.values())
+
+    def returns(self, results: Sequence[Any]) -> bool:
+        """Whether the ranks returned these, apart from rounding."""
+        pairs = zip(self.results, results, strict=False)
+        return bool(self.results) and not any(difference(*pair) for pair in pairs)
+
+
+Complaint = Callable[[Attempt], str | None]
+
+
+def as_expected(one: Attempt) -> str | None:
+    for rank, (got, right) in enumerate(zip(one.results, one.case.expected, strict=True)):
+        if found := difference(got, right):
+            return f"On rank {rank}, the {found}.{_side_by_side(got, right)}"
+    return None
+
+
+def _side_by_side(got: Any, right: Any) -> str:
+    shown = [repr(value) for value in (got, right)]
+    is_of_use = isinstance(right, list | tuple | dict | Tensor) and not isinstance(right, Measured)
+    if is_of_use and got is not None and all(len(s) < 90 and "\n" not in s for s in shown):
+        return f"\n    yours: {shown[0]}\n    right: {shown[1]}"
+    return ""
+
+
+class Rule(NamedTuple):
+    """What a task forbids even if the results are right, and the hints for breaking that."""
+
+    complaint: Complaint
+    nudge: str = "read the task again. What does it allow?"
+    reason: str = ""
+
+
+def without(*names: str) -> Complaint:
+    """Complains if the answer has used a function or a package of one of these names."""
+
+    def complaint(one: Attempt) -> str | None:
+        parts = {part for used in one.used for part in used.split(".<locals>")[0].split(".")}
+        for name in names:
+            if name in parts:
+                return f"The result is right, but do it without {name}."
+        return None
+
+    return complaint
+
+
+class Mistake(NamedTuple):
+    """A way to go wrong, and its hints. They may state only what `fits` has established."""
+
+    fits: Callable[[Attempt], bool]
+    nudge: str  # where to look, with nothing of the solution
+    reason: str = ""
+    about: str = ""  # the operation whose line the verdict should quote
+
+
+def always(test: Callable[[Attempt], bool]) -> Callable[[Attempt], bool]:
+    """Whether it holds on every input of the series. On one alone, that could be chance."""
+    return lambda one: bool(one.results) and all(map(test, [one, *one.series]))
+
+
+def gives(wrong: Callable[[Case], Sequence[Any]]) -> Callable[[Attempt], bool]:
+    """Whether the ranks always return these wrong results."""
+    return always(lambda one: one.returns(wrong(one.case)))
+
+
+def all_give(wrong: Callable[[Case], Any]) -> Callable[[Attempt], bool]:
+    return gives(lambda case: [wrong(case)] * len(case.given))
+
+
+def found(kind: str) -> Callable[[Attempt], bool]:
+    return lambda one: any(finding.kind == kind for finding in one.run.findings)
+
+
+def one_left_early(one: Attempt) -> bool:
+    """Whether a rank has returned, while another waits in a further call."""
+    return one.run.status == "hung" and any(one.returned) and len(set(map(len, one.calls))) > 1
 
 
 class Solve(NamedTuple):
-    cases: Callable[[int], Iterable[Case]]  # for a world size, simplest first
-    hint: str  # for a wrong result of which the trace says nothing
-    sizes: tuple[int, ...] = (2, 3)
+    cases: Callable[[Draw], Iterable[Case]]  # for one world size, simplest first
+    outline: str  # the last hint: one way to solve it
+    mistakes: Sequence[Mistake] = ()
+    sizes: tuple[int, ...] = (2, 3, 4)
     use: Callable[..., Any] = operator.call  # on a rank: the learner's function, its arguments
-    without: tuple[str, ...] = ()  # operations that would make it too easy
+    judge: Complaint = as_expected
+    rule: Rule = Rule(without())
+    is_local: bool = False  # It needs no communication.
+    has_strings: bool = False  # The last case is tried again where ranks hash strings differently.
 
 
 class Break(NamedTuple):
     program: Callable[[int, dict[str, int]], object]
     limits: dict[str, range]
     is_broken: Callable[[Run], bool]
-    hint: str
+    measured: Callable[[list[Any]], str]  # says what the ranks returned, if it survived
+    hints: tuple[str, ...]
     moral: str
 
-
-def everywhere(expected: Any, *columns: Sequence[Any]) -> Case:
-    """Each column has an argument for each rank. All ranks should return the same."""
-    return Case(list(zip(*columns, strict=True)), [expected] * len(columns[0]))
-
-
-def shardings(size: int) -> Iterator[tuple[Tensor, list[Tensor]]]:
-    """Values and their shards: even, then uneven, then with an empty one."""
-    for lengths in ([2] * size, [3] + [1] * (size - 1), [*range(size - 1, -1, -1)]):
-        values = (torch.arange(float(sum(lengths))) * 5 + 3) % 7
-        yield values, [shard.clone() for shard in values.split(lengths)]
-
-
-def reduced(function: Callable[[Tensor], Any]) -> Callable[[int], list[Case]]:
-    """Each rank gets a shard, and should return this function of all the values."""
-    return lambda size: [everywhere(function(whole), shards) for whole, shards in shardings(size)]
+    def accept(self, given: object) -> dict[str, int] | None:
+        """The learner's settings, if they are all there and within the limits."""
+        if not isinstance(given, dict) or given.keys() != self.limits.keys():
+            return None
+        for key, value in given.items():
+            if not isinstance(value, numbers.Integral) or int(value) not in self.limits[key]:
+                return None
+        return {key: int(value) for key, value in given.items()}

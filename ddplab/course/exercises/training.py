@@ -1,98 +1,218 @@
 """Exercises in which the learner trains a model. The reference is always one process."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from ddplab.course.exercises.kinds import Case, Solve, everywhere, shardings
+from ddplab.course.exercises.comparing import Measured
+from ddplab.course.exercises.inputs import Draw
+from ddplab.course.exercises.kinds import (
+    Attempt,
+    Case,
+    Mistake,
+    Rule,
+    Solve,
+    all_give,
+    everywhere,
+    one_left_early,
+)
+
+_SAMPLES = "number of samples that went through the model"
+_STILL_SYNCS = "flag `require_backward_grad_sync`"
 
 
-def model() -> nn.Linear:
-    layer = nn.Linear(1, 1, bias=False)
-    nn.init.ones_(layer.weight)
+def _layer() -> nn.Linear:
+    layer = nn.Linear(2, 1)
+    layer.load_state_dict({"weight": torch.tensor([[1.0, -0.5]]), "bias": torch.tensor([0.25])})
     return layer
 
 
-def with_ddp(fn: Callable[..., Any], *args: Any) -> float:
-    """Give the learner a DDP model and its optimizer, and return the weight afterwards."""
-    wrapped = DistributedDataParallel(model())
-    fn(wrapped, torch.optim.SGD(wrapped.parameters(), lr=0.01), *args)
-    return float(wrapped.module.weight.item())
+def _optimizer(model: nn.Module) -> torch.optim.Optimizer:
+    """With momentum, a step with a gradient of zero is not the same as no step."""
+    return torch.optim.SGD(model.parameters(), lr=0.005, momentum=0.5)
 
 
-def weight_after(steps: list[Tensor]) -> float:
-    """One process's, with the loss `model(batch).square().mean()`."""
-    alone = model()
-    optimizer = torch.optim.SGD(alone.parameters(), lr=0.01)
-    for batch in steps:
+def _weights(model: nn.Module) -> Measured:
+    return Measured({name: value.detach() for name, value in model.named_parameters()})
+
+
+def _gradients(model: nn.Module) -> Measured:
+    return Measured({f"gradient of {name}": p.grad for name, p in model.named_parameters()})
+
+
+def _trained_alone(batches: list[Tensor]) -> Measured:
+    model = _layer()
+    optimizer = _optimizer(model)
+    for batch in batches:
         optimizer.zero_grad()
-        alone(batch).square().mean().backward()
+        model(batch).square().mean().backward()
         optimizer.step()
-    return alone.weight.item()
+    return _weights(model)
 
 
-def _gradient(fn: Callable[..., Any], gradient: float) -> list[Any]:
-    layers = nn.Sequential(model(), model().requires_grad_(False))
-    layers(torch.tensor([gradient])).backward()
-    fn(layers)
-    return [parameter.grad for parameter in layers.parameters()]
+def _partly_frozen() -> nn.Module:
+    model = nn.ModuleDict({"first": _layer(), "frozen": _layer(), "last": _layer()})
+    model["frozen"].requires_grad_(False)
+    return model
 
 
-def _gradients(size: int) -> list[Case]:
-    return [everywhere([torch.tensor([[(size - 1) / 2]]), None], [float(r) for r in range(size)])]
+def _backward(model: Any, sample: Tensor) -> None:
+    (model.first(sample) + model.frozen(sample) + model.last(sample).square()).backward()
 
 
-def _accumulated(fn: Callable[..., Any], batches: list[Tensor]) -> dict[str, Any]:
-    wrapped, buckets = DistributedDataParallel(model()), []
-
-    def count(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-        buckets.append(bucket.index())
-        return allreduce_hook(group, bucket)
-
-    wrapped.register_comm_hook(None, count)
-    fn(wrapped, batches)
-    return {"gradient": wrapped.module.weight.grad.item(), "all_reduces": len(buckets)}
-
-
-def _micro_batches(size: int) -> Iterator[Case]:
-    for count in (1, 3):
-        batches = [[torch.tensor([rank + 1.0])] * count for rank in range(size)]
-        yield everywhere({"gradient": count * (size + 1) / 2, "all_reduces": 1}, batches)
+def _local_gradients(draw: Draw) -> Iterator[Case]:
+    inputs = [[numbers(2) for _ in draw.ranks] for numbers in (draw.small, draw.negative)]
+    inputs.append([draw.fractions(2) for _ in draw.ranks])
+    inputs.append([draw.small(2) * (rank != 1) for rank in draw.ranks])  # some gradients are zero
+    for samples in inputs:
+        alone = _partly_frozen()
+        for sample in samples:
+            _backward(alone, sample)
+        means = {k: g if g is None else g / draw.size for k, g in _gradients(alone).items()}
+        yield everywhere(Measured(means | _weights(alone)), sample=samples)
 
 
-def _datasets(size: int) -> list[Case]:
-    data = torch.arange(2.0 * size).view(-1, 1)
-    return [everywhere(weight_after([data] * 3), [data] * size)]
+def _after_averaging(answer: Callable[..., Any], sample: Tensor) -> Measured:
+    model = _partly_frozen()
+    _backward(model, sample)
+    answer(model)
+    return Measured(_gradients(model) | _weights(model))
 
 
-def _orders(fn: Callable[..., Any], epochs: int) -> dict[str, int]:
-    orders = fn(torch.utils.data.DistributedSampler(range(40)), epochs)  # type: ignore[arg-type]
-    return {"epochs": len(orders), "different orders": len(set(map(tuple, orders)))}
+def _summed_gradients(case: Case) -> Measured:
+    model = _partly_frozen()
+    for sample in case.each("sample"):
+        _backward(model, sample)
+    return Measured(_gradients(model) | _weights(model))
 
 
-def _evaluations(size: int) -> list[Case]:
-    wholes = [whole for whole, _ in shardings(size)] + [torch.arange(2.0 * size + 1)]
-    return [everywhere(whole.mean(), [whole] * size) for whole in wholes]
+def _micro_batches(draw: Draw) -> Iterator[Case]:
+    def case(batches: list[list[Tensor]]) -> Case:
+        alone = _layer()
+        (alone(torch.stack([b for mine in batches for b in mine])).sum() / draw.size).backward()
+        return everywhere(Measured(_gradients(alone) | {_STILL_SYNCS: True}), batches=batches)
+
+    for count, numbers in [(2, draw.small), (3, draw.small), (1, draw.small), (6, draw.fractions)]:
+        yield case([[numbers(2) for _ in range(count)] for _ in draw.ranks])
+    yield case([[draw.negative(2)] * 3 for _ in draw.ranks])  # equal batches
+
+
+def _accumulated(answer: Callable[..., Any], batches: list[Tensor]) -> Measured:
+    model = DistributedDataParallel(_layer())
+    answer(model, batches)
+    return Measured(_gradients(model.module) | {_STILL_SYNCS: model.require_backward_grad_sync})
+
+
+def _sends_once(one: Attempt) -> str | None:
+    whole = sum(parameter.numel() for parameter in _layer().parameters())
+    for calls in one.calls:
+        sent = sum(call.numel for call in calls if "DDP" not in call.name and call.op != "barrier")
+        if sent > whole:
+            return f"The result is right, but a rank sends {sent} numbers, where {whole} would do."
+    return None
+
+
+def _datasets(draw: Draw) -> Iterator[Case]:
+    kinds = [draw.negative, draw.tied, draw.fractions]
+    for share, numbers in [(2, draw.small), *zip([1, 3, 5], kinds, strict=True)]:
+        data = numbers(2 * share * draw.size).view(-1, 2)
+        expected = Measured(_trained_alone([data] * 3) | {_SAMPLES: 3 * share})
+        yield everywhere(expected, data=[data] * draw.size)
+
+
+def _trained_with_ddp(answer: Callable[..., Any], given: Any) -> Measured:
+    model, seen = DistributedDataParallel(_layer()), []
+    model.module.register_forward_hook(lambda _, inputs, outputs: seen.append(outputs.numel()))
+    answer(model, _optimizer(model), given)
+    return Measured(_weights(model.module) | {_SAMPLES: sum(seen)})
+
+
+def _takes_too_many(one: Attempt) -> bool:
+    return any(seen[_SAMPLES] > one.case.expected[0][_SAMPLES] for seen in one.results)
+
+
+def _sometimes_spoiled(draw: Draw) -> Iterator[Case]:
+    def case(steps: int, *spoiled: tuple[int, int]) -> Case:
+        batches = [[draw.small(4).view(2, 2) for _ in range(steps)] for _ in draw.ranks]
+        for rank, step in spoiled:
+            batches[rank][step][1, 0] = math.nan
+        whole = [torch.cat(parts) for parts in zip(*batches, strict=True)]
+        good = [batch for batch in whole if not batch.isnan().any()]
+        return everywhere(_trained_alone(good), batches=batches)
+
+    yield case(2)
+    for rank in reversed(draw.ranks):
+        yield case(3, (rank, 1))
+    yield case(3, (1, 0))
+    yield case(3, (0, 2))
+    yield case(3, (0, 1), (1, 1))
+    yield case(3, *((rank, 1) for rank in draw.ranks))
+    yield case(5, (0, 1), (1, 2))
+    yield case(2, (0, 0), (1, 1))
 
 
 EXERCISES = {
-    "average_gradients": Solve(_gradients, "a sum is not yet a mean.", use=_gradient),
-    "accumulate": Solve(
-        _micro_batches, "all batches but the last go under no_sync().", use=_accumulated
+    "average_gradients": Solve(
+        _local_gradients,
+        "for each parameter that has a gradient, all_reduce `.grad`, and divide it in place by "
+        "the world size.",
+        [
+            Mistake(
+                all_give(_summed_gradients),
+                "divide your gradient by the right one. Where else does that number appear?",
+                "You have the sum over the ranks in `.grad`, and the task asks for their mean.",
+            ),
+        ],
+        use=_after_averaging,
     ),
-    "epoch_orders": Solve(
-        lambda size: [everywhere({"epochs": 3, "different orders": 3}, [3] * size)],
-        "the sampler shuffles by its epoch, and only you can tell it the epoch.",
-        sizes=(2,),
-        use=_orders,
+    "accumulate": Solve(
+        _micro_batches,
+        "run forward and backward for all batches but the last inside `with model.no_sync():`, "
+        "and the last one outside.",
+        sizes=(2, 3),
+        use=_accumulated,
+        rule=Rule(
+            _sends_once,
+            "which of your backward passes send, and which one has to?",
+            "DDP decides during the forward pass whether the next backward pass will send. One "
+            "that does send averages all that has piled up before it.",
+        ),
     ),
     "train_like_one": Solve(
-        _datasets, "one process would see each sample once a step.", use=with_ddp
+        _datasets,
+        "call `model` itself, and not `model.module`, on `data[rank::world_size]`.",
+        [
+            Mistake(
+                _takes_too_many,
+                "which samples does each rank take in a step? Does another rank take them too?",
+                "DDP does not divide the data. Each sample should go through exactly one rank.",
+            ),
+        ],
+        use=_trained_with_ddp,
     ),
-    "evaluate_like_one": Solve(_evaluations, "each sample counts once, and divide last."),
+    "the_bad_batch": Solve(
+        _sometimes_spoiled,
+        "all_reduce a flag that says whether your loss is NaN, and skip the step on every rank if "
+        "the sum is not zero.",
+        [
+            Mistake(
+                one_left_early,
+                "which ranks know that a batch is bad, and what do the others do in that step?",
+                "`backward()` is a collective, so the ranks must agree to skip it before any of "
+                "them does.",
+            ),
+            Mistake(
+                lambda one: any(seen["weight"].isnan().any() for seen in one.results),
+                "a NaN has reached the weights. In which step, and did every rank know of it?",
+                "One NaN in one rank's gradient spoils the mean on all. The step must be skipped "
+                "whichever rank has the bad batch, and however many do.",
+            ),
+        ],
+        sizes=(2, 3),
+        use=_trained_with_ddp,
+    ),
 }

@@ -1,0 +1,83 @@
+"""Launches an answer on some inputs, and collects what it did on each."""
+
+import functools
+import inspect
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from ddplab._api.launching import run_function
+from ddplab._launcher.job import Options
+from ddplab._record.sources import PACKAGE, Sources
+from ddplab._trace.events import Call
+from ddplab._trace.trace import Trace
+from ddplab.course.checker.trial import try_each
+from ddplab.course.exercises.kinds import Attempt, Case
+from ddplab.patterns.nested import replace
+
+# These rules guess at what a job was meant to do. Here we know what the result should be.
+_GUESSES = ("different-order", "replicas-diverged", "same-data", "repeated-samples", "same-shuffle")
+# Seconds for one wait in one call, and for the launch. New interpreters must import torch first.
+_LIMITS = {"warm": (8, 15), "fresh": (60, 90)}
+
+
+def attempt(
+    answer: Callable[..., Any], use: Callable[..., Any], cases: list[Case], fresh: bool | None
+) -> list[Attempt]:
+    """One launch for all the cases, which must have one world size."""
+    options = Options(len(cases[0].given), fresh=fresh, ignore=_GUESSES)
+    options.timeout, options.deadline = _LIMITS["fresh" if options.fresh else "warm"]
+    inputs = [[_packed(mine) for mine in case.given] for case in cases]
+    name = getattr(answer, "__name__", "your answer")
+    run = run_function(_program(answer, use), (inputs,), options, {name: answer}, quiet=True)
+
+    trace = run._report.trace
+    calls = [_calls_by_input(trace, rank, len(cases)) for rank in range(run.world_size)]
+    attempts = []
+    for number, case in enumerate(cases):
+        made = [mine[number] if number < len(mine) else [] for mine in calls]
+        returned = [len(mine) > number + 1 for mine in calls]
+        attempts.append(Attempt(case, run, made, returned))
+        if run.status == "ok" and None not in run.results:  # None: the rank called sys.exit().
+            outcomes = [mine[number] for mine in run.results]
+            attempts[-1].results = [result for result, _ in outcomes]
+            attempts[-1].used = _ancestry(answer).union(*(called for _, called in outcomes))
+    return attempts
+
+
+def _packed(arguments: dict[str, Any]) -> bytes:
+    """A view would take all the ranks' data along, and an answer could find it there."""
+    return pickle.dumps(replace(list(arguments.values()), Tensor, lambda part, _: part.clone()))
+
+
+def _program(answer: Callable[..., Any], use: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn(rank, inputs)`, posing as the answer: a launch takes its file for the user's own."""
+    parts = vars(answer).values() if isinstance(answer, type) else [inspect.unwrap(answer)]
+    written = next(filter(inspect.isfunction, parts), None)
+    if written is None or written.__code__.co_filename.startswith(PACKAGE):
+        return functools.partial(try_each, answer, use, Sources())
+    sources = Sources(own=(written.__code__.co_filename,))
+    return functools.update_wrapper(functools.partial(try_each, answer, use, sources), written)
+
+
+def _ancestry(answer: Callable[..., Any]) -> set[str]:
+    """The modules that the answer comes from. It may be a library's own, or derive from one."""
+    return {f"{getattr(part, '__module__', '')}." for part in getattr(answer, "__mro__", [answer])}
+
+
+def _calls_by_input(trace: Trace, rank: int, inputs: int) -> list[list[Call]]:
+    """The rank's calls on each input that it began. An empty list follows the last it finished."""
+    state = trace.ranks[rank]
+    calls = [trace.calls[call_id] for call_id in state.ids]
+    ours = calls.pop(0).group if inputs > 1 and calls else None
+    by_input: list[list[Call]] = [[]]
+    for call in calls:
+        if call.group == ours:
+            by_input.append([])
+        elif call.stack or "DDP()" not in call.name:  # Some exercises wrap a model for the learner.
+            by_input[-1].append(call)
+    if inputs == 1 and state.succeeded:
+        by_input.append([])
+    return by_input

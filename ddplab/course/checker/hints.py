@@ -1,0 +1,267 @@
+"""The mistakes that can be made in any exercise, and the choice of the one that fits."""
+
+import contextlib
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ddplab.course.checker.contrast import data_by_rank, telling_trait
+from ddplab.course.exercises.comparing import difference, is_whole
+from ddplab.course.exercises.kinds import Attempt, Mistake, Solve, found, gives
+
+
+def choose(exercise: Solve, failure: Attempt) -> Mistake:
+    """What is plain to see comes first, then the exercise's own mistakes, then the usual ones."""
+    if failure.complaint and not failure.run.findings and not exercise.judge(failure):
+        return Mistake(bool, exercise.rule.nudge, exercise.rule.reason)
+    no_call = [] if exercise.is_local else [_NO_CALL]
+    for mistake in [*_PLAIN, *no_call, *exercise.mistakes, *_USUAL]:
+        # A result can be any object at all. If a test cannot read it, that mistake does not fit.
+        with contextlib.suppress(TypeError, ValueError, LookupError, RuntimeError):
+            if mistake.fits(failure):
+                return mistake
+    return Mistake(bool, _observation(exercise, failure))
+
+
+def _observation(exercise: Solve, failure: Attempt) -> str:
+    """Where no mistake fits we guess at none, and say on which inputs it fails."""
+    size = len(failure.case.given)
+    if trait := telling_trait(failure.series):
+        return f"with this world size, it fails only on inputs that have {trait}. Why there?"
+    if size > exercise.sizes[0]:
+        return f"it is right on every input with fewer than {size} ranks. What changes with more?"
+    return (
+        "work this input out by hand. Then print what each rank holds after each of your lines: "
+        "the verdict shows it."
+    )
+
+
+def _is_nothing(result: Any) -> bool:
+    """A list of Nones is what several calls of a method without a `return` give."""
+    is_list = isinstance(result, list) and len(result) > 0
+    return result is None or (is_list and all(part is None for part in result))
+
+
+def _ranks_without_a_result(one: Attempt) -> list[bool]:
+    """For each rank that should have returned something, whether it did not."""
+    pairs = zip(one.results, one.case.expected, strict=False)
+    return [_is_nothing(result) for result, expected in pairs if expected is not None]
+
+
+def _empty_ranks(one: Attempt) -> set[int]:
+    by_rank = enumerate(data_by_rank(one.case))
+    return {rank for rank, data in by_rank if one.case.given[rank] and not data}
+
+
+def _only_empty_ranks_raised(one: Attempt) -> bool:
+    return bool(one.errors) and set(one.errors) <= _empty_ranks(one)
+
+
+def _still_runs(one: Attempt) -> bool:
+    states = one.run._report.trace.ranks
+    return one.run.status == "timeout" and any(not (s.waits or s.is_over) for s in states)
+
+
+def _has_dropped_a_handle(one: Attempt) -> bool:
+    trace = one.run._report.trace
+    never_awaited = (
+        trace.call(rank, index)
+        for rank, state in enumerate(trace.ranks)
+        for index, time in enumerate(state.waited)
+        if math.isnan(time)
+    )
+    is_stuck = one.run.status == "timeout" and not _still_runs(one)
+    return is_stuck and any(call.needs_wait for call in never_awaited)
+
+
+def _made_different_groups(one: Attempt) -> bool:
+    groups = one.run._report.trace.groups
+    made = {tuple(groups[c.group].ranks for c in calls if c.creates_group) for calls in one.calls}
+    return len(made) > 1 and bool(one.run.findings) and not one.errors
+
+
+def _is_right_on_the_root_only(one: Attempt) -> bool:
+    pairs = enumerate(zip(one.results, one.case.expected, strict=False))
+    right = [rank for rank, pair in pairs if not difference(*pair)]
+    last = one.calls[0][-1] if one.calls[0] else None
+    return last is not None and last.op in ("reduce", "gather") and right == [last.peer]
+
+
+def _ranks_disagree(one: Attempt) -> bool:
+    def are_alike(values: Sequence[Any]) -> bool:
+        return all(repr(value) == repr(values[0]) for value in values)
+
+    return are_alike(one.case.expected) and not are_alike(one.results)
+
+
+def _flattened(one: Attempt, dtype: torch.dtype | None = None) -> list[list[torch.Tensor]]:
+    """Each rank's result and the right one, as flat tensors."""
+    pairs = zip(one.results, one.case.expected, strict=True)
+    return [[torch.as_tensor(value, dtype=dtype).flatten() for value in pair] for pair in pairs]
+
+
+def _has_lost_digits(one: Attempt) -> bool:
+    is_close = all(a.allclose(b, rtol=1e-6) for a, b in _flattened(one, torch.float64))
+    return is_close and is_whole(one.case.expected[0])
+
+
+def _is_nan(result: Any) -> bool:
+    if isinstance(result, list):
+        return any(map(_is_nan, result))
+    if isinstance(result, torch.Tensor):
+        return bool(result.isnan().any())
+    return isinstance(result, float) and math.isnan(result)
+
+
+def _scaled(factor: Callable[[int], float]) -> Callable[[Attempt], bool]:
+    """Whether each result is the right one, times a factor that depends on the world size."""
+
+    def scale(value: Any, by: float) -> Any:
+        if isinstance(value, dict):
+            return type(value)({key: scale(part, by) for key, part in value.items()})
+        return value * by if isinstance(value, torch.Tensor | numbers.Real) else value
+
+    return gives(lambda case: [scale(value, factor(len(case.given))) for value in case.expected])
+
+
+def _has_another_form(one: Attempt) -> bool:
+    """Whether a result has the right numbers in the wrong container or shape."""
+    return not any(difference(*pair) for pair in _flattened(one))
+
+
+_PLAIN = [
+    Mistake(
+        lambda one: one.loops_for_ever,
+        "what has to change for that loop to end, and which line changes it?",
+        "Print what the loop's condition reads, in each round and on each rank. If ranks talk "
+        "inside the loop, they must all leave it in the same round.",
+    ),
+    Mistake(
+        _has_dropped_a_handle,
+        "a call has started, and nothing has waited for it. What has become of its handle?",
+        "An asynchronous send or receive may never take place if its handle is thrown away. Keep "
+        "the handle until you have waited for it.",
+    ),
+    Mistake(
+        _still_runs,
+        "what is the rank that still runs doing on that line? No input here needs a second.",
+    ),
+    Mistake(
+        lambda one: set(_ranks_without_a_result(one)) == {True},
+        "what does your function hand back to its caller?",
+        "It gave None. Either it ends without a `return`, or it returns the value of a call that "
+        "has none: a collective writes into the tensor that you give it.",
+    ),
+    Mistake(
+        lambda one: any(_ranks_without_a_result(one)),
+        "follow a rank that gave None through your function. Where does it leave?",
+        "Only some ranks reach a `return` with a value. Here every rank should.",
+    ),
+    Mistake(
+        lambda one: one.passes_alone,
+        "what could differ between two calls with the same input?",
+        "Either something is kept from an earlier call, in a global variable, a class attribute "
+        "or a default argument, or the result depends on timing or on chance.",
+    ),
+]
+_NO_CALL = Mistake(
+    lambda one: bool(one.results) and len(one.calls) > 1 and not any(one.calls),
+    "no rank made a call. What should each rank learn from the others?",
+    "Ranks are separate processes, and share no variables. Whatever one knows reaches another "
+    "only through a call of `torch.distributed`.",
+)
+_USUAL = [
+    Mistake(
+        _made_different_groups,
+        "which groups does each rank make?",
+        "The ranks' calls of `new_group` differ. Every rank must make every group, in the same "
+        "order, even a group that it is not in.",
+        about="new_group",
+    ),
+    Mistake(
+        found("different-arguments"),
+        "where does the argument that differs come from, on each rank?",
+        "A call moves bytes, and trusts that all ranks agree on shape, dtype, op and root. It "
+        "neither converts nor pads, so you must make them agree before the call.",
+    ),
+    Mistake(
+        found("unwaited"),
+        "at which line can you be sure that this call has ended?",
+        "An asynchronous call only starts the work. Until you have waited for the handle that it "
+        "returns, its tensor may hold the old values, the new ones or a mixture.",
+    ),
+    Mistake(
+        found("not-contiguous"),
+        "which elements lie next to each other in memory?",
+        "A column or a strided slice skips memory. Gloo works on the elements that follow the "
+        "first one, so it needs a tensor without gaps.",
+    ),
+    Mistake(
+        _only_empty_ranks_raised,
+        "what is special about the input of the rank that raised?",
+        "It has no data, and your code must work for it too.",
+    ),
+    Mistake(
+        lambda one: any(error.stack for error in one.errors.values()),
+        "read the traceback from the bottom. What does your last line in it get on this input?",
+    ),
+    Mistake(
+        lambda one: bool(one.errors),
+        "the error arose outside your lines, when the answer was put to use. Does it have the "
+        "parameters and the methods that the task gives it?",
+    ),
+    Mistake(
+        lambda one: one.run.status == "failed" or not (one.results or one.run.findings),
+        "a process ended before your function had returned. What was it doing?",
+    ),
+    Mistake(
+        lambda one: bool(one.run.findings) and any(c.is_p2p for cs in one.calls for c in cs),
+        "take a rank that waits. Which call of which other rank would let it go on?",
+        "A send ends only when its peer receives, and a receive when its peer sends. Each needs "
+        "its partner, and the partner must not be waiting for something else first.",
+    ),
+    Mistake(
+        lambda one: bool(one.run.findings),
+        "compare the ranks' calls. What makes them differ on this input?",
+        "Every rank must make the same calls in the same order. Look for a branch, a loop or an "
+        "early exit that depends on the rank or on its own data.",
+    ),
+    Mistake(
+        _is_right_on_the_root_only,
+        "one rank has the right result. What does it know that the others do not?",
+        "The last call leaves its result on the root alone, and every rank needs it.",
+    ),
+    Mistake(
+        _has_another_form,
+        "the numbers are right. In what form does the task ask for them?",
+    ),
+    Mistake(
+        _scaled(lambda size: size),
+        "divide your result by the right one. Where else does that number appear?",
+        "It is too large by a factor of the world size. Either a sum has not been divided, or "
+        "something that all ranks hold alike was added up.",
+    ),
+    Mistake(
+        _scaled(lambda size: 1 / size),
+        "divide the right result by yours. Where else does that number appear?",
+        "It is too small by a factor of the world size, as if it had been averaged once too often.",
+    ),
+    Mistake(
+        lambda one: bool(_empty_ranks(one)) and any(map(_is_nan, one.results)),
+        "what does the rank without data put in?",
+        "The result is NaN. The mean of nothing is NaN, and so is 0 / 0, and one NaN spoils a sum.",
+    ),
+    Mistake(
+        _has_lost_digits,
+        "your result is close. Where could a large whole number lose its last digits?",
+        "A float32 holds 24 binary digits, and a float64 53. Keep the dtype that you were given.",
+    ),
+    Mistake(
+        _ranks_disagree,
+        "the ranks return different results, and should return the same. Which value did each "
+        "get from the others, and is that the one that it returns?",
+    ),
+]

@@ -1,0 +1,46 @@
+"""Whether a result is the right one, allowing for rounding and for harmless differences of form."""
+
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from ddplab.testing import differences
+
+_RTOL, _ATOL = 1e-5, 2e-5
+
+
+class Measured(dict[str, Any]):
+    """What we looked at after the answer had run, by name, where its own result does not count."""
+
+
+def difference(got: Any, expected: Any) -> str | None:
+    """The first way in which they differ, as "result[2] is 3, not 6"."""
+    if isinstance(expected, Measured) and isinstance(got, Mapping):
+        parts = [(name, got[name], value) for name, value in expected.items()]
+    else:
+        parts = [("result", got, expected)]
+    for name, mine, right in parts:
+        rtol, atol = (0, 0) if is_whole(right) else (_RTOL, _ATOL)
+        try:
+            for found in differences(_unwrapped(mine, right), right, rtol, atol, name):
+                return found
+        except (TypeError, ValueError, RuntimeError):  # A sparse tensor, say, or one without data.
+            return f"{name} is {reprlib.repr(mine)}, which cannot be compared"
+    return None
+
+
+def is_whole(value: Any) -> bool:
+    return not value.is_floating_point() if isinstance(value, Tensor) else isinstance(value, int)
+
+
+def _unwrapped(got: Any, expected: Any) -> Any:
+    """Where a number is expected, a tensor with one element will do."""
+    if isinstance(got, Tensor) and isinstance(expected, int | float) and got.numel() == 1:
+        return got.item()
+    if isinstance(got, Mapping) and isinstance(expected, Mapping):
+        return {key: _unwrapped(value, expected.get(key)) for key, value in got.items()}
+    if isinstance(got, list) and isinstance(expected, list) and len(got) == len(expected):
+        return [_unwrapped(*pair) for pair in zip(got, expected, strict=True)]
+    return got

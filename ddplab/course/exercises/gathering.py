@@ -1,0 +1,118 @@
+"""Exercises on gathering tensors of different lengths, and putting them in order."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DistributedSampler
+
+from ddplab.course.exercises.inputs import Draw
+from ddplab.course.exercises.kinds import (
+    Attempt,
+    Case,
+    Mistake,
+    Rule,
+    Solve,
+    all_give,
+    everywhere,
+    found,
+    without,
+)
+
+
+def _scores(draw: Draw) -> Iterator[Case]:
+    unusual = torch.tensor([math.inf, -math.inf, math.nan, -1e9, -999.0, -100.0, 1e-30, 0.0])
+    with_unusual = [draw.small(1), unusual, *(draw.small(2) for _ in draw.ranks[2:])]
+    large = [draw.large(rank + 1) for rank in draw.ranks]
+    for shards in [*draw.shards(), with_unusual, [torch.zeros(0)] * draw.size, large]:
+        yield everywhere(torch.cat(shards), scores=shards)
+
+
+def _has_length(one: Attempt, sign: int) -> bool:
+    """Whether rank 0's result is a flat tensor that is too long (1) or too short (-1)."""
+    got = one.results[0] if one.results else None
+    if not isinstance(got, Tensor) or got.dim() != 1:
+        return False
+    return (len(got) - len(one.case.expected[0])) * sign > 0
+
+
+def _padded_scores(case: Case) -> Tensor:
+    return pad_sequence(case.each("scores"), batch_first=True).flatten()
+
+
+def _predictions(draw: Draw) -> Iterator[Case]:
+    def case(values: Tensor, shuffle: bool = False) -> Case:
+        data: Any = values
+        seed = draw.randrange(1000)
+        indices = [
+            torch.tensor(list(DistributedSampler(data, draw.size, rank, shuffle, seed)))
+            for rank in draw.ranks
+        ]
+        return everywhere(values, values=[values[mine] for mine in indices], indices=indices)
+
+    size = draw.size
+    for length in (2 * size, 2 * size + 1):
+        yield case(draw.distinct(length))
+    for shuffle in (False, True):
+        for length in (2 * size, 2 * size + 1, 3 * size - 1):
+            yield case(draw.tied(length), shuffle)
+            yield case(draw.fractions(length), shuffle)
+        yield case(draw.negative(size + 1).long(), shuffle)
+    yield case(draw.small(1))
+    yield case(draw.large(size + 1))
+    yield case(draw.fractions(301), shuffle=True)
+
+
+EXERCISES = {
+    "gather_all": Solve(
+        _scores,
+        "gather the sizes, pad your tensor to the largest, gather the padded tensors, cut each "
+        "back to its rank's size, and join them.",
+        [
+            Mistake(
+                found("different-arguments"),
+                "what does a rank know of the others' tensors when it makes that call?",
+                "No shape or dtype travels with a collective, so the ranks must agree on them "
+                "before they make it.",
+            ),
+            Mistake(
+                all_give(_padded_scores),
+                "which of the values in your result did no rank have?",
+                "The padding is still there. Each rank's part must be cut back to its own size.",
+            ),
+            Mistake(
+                lambda one: _has_length(one, -1),
+                "which scores are missing from your result, and what do they have in common?",
+                "Every score must come back, whatever its value or its rank. Any float can be a "
+                "score, so only the sizes can tell a score from padding.",
+            ),
+        ],
+        rule=Rule(without("gather_ragged", "patterns", "torchmetrics", "accelerate", "lightning")),
+    ),
+    "restore_order": Solve(
+        _predictions,
+        "gather the values and the indices, make a tensor as long as the largest index plus one, "
+        "and write each value to the place that its index names.",
+        [
+            Mistake(
+                all_give(lambda case: torch.cat(case.each("values"))),
+                "that is the order of the ranks. Which argument knows the order of the dataset?",
+            ),
+            Mistake(
+                all_give(lambda case: case.expected[0].unique()),
+                "what if a later sample has a smaller value, or two samples have the same one?",
+                "Your result is the distinct values, sorted. A value says nothing of its place, "
+                "nor of whether it is a repeat. Only its index does.",
+            ),
+            Mistake(
+                lambda one: _has_length(one, 1),
+                "your result is longer than the dataset. Which indices did the ranks get?",
+                "The sampler repeats samples to make the shards even, and each should count once.",
+            ),
+        ],
+        rule=Rule(without("all_gather_in_order")),
+    ),
+}

@@ -1,0 +1,211 @@
+"""Exercises in which the ranks work out one number, or a few, from all their data."""
+
+import itertools
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from ddplab.course.exercises.inputs import Draw
+from ddplab.course.exercises.kinds import (
+    Attempt,
+    Case,
+    Mistake,
+    Rule,
+    Solve,
+    always,
+    as_expected,
+    everywhere,
+    one_left_early,
+)
+
+
+def _unweighted(shards: Callable[[Case], list[Tensor]]) -> Mistake:
+    """The mistake of averaging the ranks' means, where each has these values."""
+
+    def fits(one: Attempt) -> bool:
+        """Where a rank has no values, answers differ in what they take for its mean."""
+        means = torch.stack([shard.mean() for shard in shards(one.case)])
+        return bool(means.isnan().any()) or one.returns([means.mean().item()] * len(means))
+
+    return Mistake(
+        lambda one: all(map(len, shards(one.case))) and always(fits)(one),
+        "how much does one sample of each rank count in your result?",
+        "It equals the mean of the ranks' means, in which a short shard weighs as much as a long "
+        "one. Sums and counts can be added up over the ranks, and means cannot.",
+    )
+
+
+def _means(draw: Draw) -> Iterator[Case]:
+    for shards in draw.shards():
+        yield everywhere(torch.cat(shards).double().mean().item(), losses=shards)
+
+
+def totals(draw: Draw) -> Iterator[Case]:
+    for shards in [*draw.shards(), [torch.zeros(0)] * draw.size]:
+        yield everywhere(torch.cat(shards).sum().item(), losses=shards)
+
+
+def _classes(draw: Draw) -> Iterator[Case]:
+    def case(lengths: list[int], share_right: float) -> Case:
+        count = sum(lengths)
+        labels = draw.among(range(4), count).long()
+        is_right = torch.tensor(draw.shuffled([n < share_right * count for n in range(count)]))
+        predictions = labels.where(is_right, (labels + draw.among([1, 2, 3], count).long()) % 4)
+        return everywhere(
+            is_right.double().mean().item(),
+            predictions=predictions.split(lengths),
+            labels=labels.split(lengths),
+        )
+
+    for share_right in (0.6, 0.3):
+        for lengths in draw.lengths():
+            yield case(lengths, share_right)
+    for share_right in (0, 1, 0.45):
+        yield case([draw.randint(5, 30) for _ in draw.ranks], share_right)
+    yield case([400, *(draw.randint(5, 30) for _ in draw.ranks[1:])], 0.8)
+
+
+def _hits(case: Case) -> list[Tensor]:
+    return [(mine["predictions"] == mine["labels"]).double() for mine in case.given]
+
+
+def _histograms(draw: Draw) -> Iterator[Case]:
+    def case(lengths: list[int], bins: int, points: list[float]) -> Case:
+        scores = draw.among(points, sum(lengths))
+        counts = torch.histc(scores, bins, 0, 1).long()
+        return everywhere(counts, scores=scores.split(lengths), bins=[bins] * draw.size)
+
+    def inside(bins: int) -> list[float]:
+        """Off the borders, where rounding could put a score on either side."""
+        return [round((n + part) / bins, 3) for n in range(bins) for part in (0.1, 0.4, 0.8)]
+
+    for lengths in draw.lengths():
+        yield case(lengths, 4, inside(4))
+    for point in (0.0, 0.5, 1.0):
+        yield case([1] * draw.size, 4, [point])
+    many = [draw.randint(10, 30) for _ in draw.ranks]
+    for bins in (1, 2, 8):  # Their borders are exact in binary.
+        yield case(many, bins, [n / 8 for n in range(9)])
+    for bins in (3, 5, 10):
+        yield case(many, bins, [0.0, 1.0, *inside(bins)])
+    yield case(many, 4, [0.2499, 0.2501, 0.9999, 0.0001])
+    yield case([0] * draw.size, 4, [0.5])
+    yield case([600] * draw.size, 2, inside(2))
+
+
+def _fails_only_with(scores: Callable[[Case], Tensor]) -> Callable[[Attempt], bool]:
+    """Whether every input that fails has one of these scores."""
+
+    def fits(one: Attempt) -> bool:
+        has_one = torch.isin(torch.cat(one.case.each("scores")), scores(one.case)).any()
+        return not one.complaint or bool(has_one)
+
+    return always(fits)
+
+
+def _whole_datasets(draw: Draw) -> Iterator[Case]:
+    size = draw.size
+    datasets = [draw.distinct(length) for length in (2 * size, 2 * size + 1, size - 1)]
+    for numbers in (draw.negative, draw.tied, draw.fractions):
+        datasets += [numbers(length) for length in (3 * size - 1, 3 * size + 1)]
+    for losses in [*datasets, draw.fractions(101)]:
+        yield everywhere(losses.double().mean().item(), losses=[losses] * size)
+    # To see who reads what, each rank gets a copy with other values. See `_is_divided`.
+    for length in (6, 7) if size <= 3 else ():
+        yield everywhere(0.0, losses=[10 * draw.fractions(length) for _ in draw.ranks])
+
+
+def _has_unlike_copies(case: Case) -> bool:
+    return not torch.equal(case.given[0]["losses"], case.given[1]["losses"])
+
+
+def _is_the_mean(one: Attempt) -> str | None:
+    return None if _has_unlike_copies(one.case) else as_expected(one)
+
+
+def _is_divided(one: Attempt) -> str | None:
+    """Looks for a way to share out the positions that explains the result."""
+    if not _has_unlike_copies(one.case):
+        return None
+    copies = [losses.tolist() for losses in one.case.each("losses")]
+    size, length = len(copies), len(copies[0])
+    for owners in itertools.product(range(size), repeat=length):
+        mean = sum(copies[owner][position] for position, owner in enumerate(owners)) / length
+        if len(set(owners)) == size and one.returns([mean] * size):
+            return None
+    return (
+        "The work is not divided. To see who reads what, each rank got other values this time, "
+        "and the result is no mean in which every loss comes from one rank, and some from each."
+    )
+
+
+def _counts_the_padding(one: Attempt) -> bool:
+    losses, size = one.case.given[0]["losses"], len(one.results)
+    padded = losses.repeat(size)[: len(losses) + -len(losses) % size]
+    return _has_unlike_copies(one.case) or one.returns([padded.mean().item()] * size)
+
+
+def _shares(case: Case) -> list[Tensor]:
+    return [mine["losses"][rank :: len(case.given)] for rank, mine in enumerate(case.given)]
+
+
+EXERCISES = {
+    "global_mean": Solve(
+        _means,
+        "all_reduce your sum and your count, and divide the one by the other afterwards.",
+        [_unweighted(lambda case: case.each("losses"))],
+    ),
+    "evaluate": Solve(
+        totals,
+        "add up your own losses in the loop, and all_reduce the total once, after it.",
+        [
+            Mistake(
+                one_left_early,
+                "count each rank's calls. What does their number depend on?",
+                "Every rank must make the same number, however many losses it has, or none. So "
+                "no call can stand in a loop over them, or after an early return.",
+            ),
+        ],
+    ),
+    "global_accuracy": Solve(
+        _classes,
+        "all_reduce your number of hits and your number of samples, and divide afterwards.",
+        [_unweighted(_hits)],
+    ),
+    "histogram": Solve(
+        _histograms,
+        "multiply by `bins`, round down, clamp to `bins - 1`, count with `minlength=bins`, and "
+        "all_reduce the counts.",
+        [
+            Mistake(
+                _fails_only_with(lambda case: torch.ones(1)),
+                "every input that fails has a score of exactly 1. Which bin does it get?",
+                "It is the one border that has no higher bin, and belongs in the last.",
+            ),
+            Mistake(
+                _fails_only_with(lambda case: torch.linspace(0, 1, case.given[0]["bins"] + 1)),
+                "every input that fails has a score on a border. Which bin does it get?",
+            ),
+        ],
+    ),
+    "evaluate_like_one": Solve(
+        _whole_datasets,
+        "add up `losses[rank::world_size]`, all_reduce that sum, and divide by `len(losses)`.",
+        [
+            Mistake(
+                always(_counts_the_padding),
+                "how many losses went into your mean, and how many are there?",
+                "It equals the mean with the first losses counted twice, which is how "
+                "`DistributedSampler` evens out the shards.",
+            ),
+            _unweighted(_shares),
+        ],
+        judge=_is_the_mean,
+        rule=Rule(
+            _is_divided,
+            "which of the losses does each rank read?",
+            "Each loss should be read by exactly one rank. The ranks then combine what they found.",
+        ),
+    ),
+}

@@ -1,0 +1,207 @@
+"""Exercises on which rank has what. None of them needs communication."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import DistributedSampler
+
+from ddplab.course.exercises.inputs import Draw
+from ddplab.course.exercises.kinds import (
+    Attempt,
+    Case,
+    Mistake,
+    Solve,
+    all_give,
+    by_rank,
+    everywhere,
+    gives,
+)
+from ddplab.course.runs import shards
+
+
+def _lengths(draw: Draw) -> Iterator[Case]:
+    size = draw.size
+    for length in (size, 2 * size, 2 * size + 1, 3 * size - 1, 1, 0, draw.randint(100, 200)):
+        yield by_rank(shards(length, size, "unpadded"), length=[length] * size)
+
+
+def _sampled(sampler: str) -> Callable[[Attempt], bool]:
+    return gives(lambda case: shards(case.given[0]["length"], len(case.given), sampler))
+
+
+def _streams(draw: Draw) -> Iterator[Case]:
+    for length, workers in [(6, 1), (12, 2), (13, 3), (1, 2), (0, 2), (50, 4)]:
+        items = draw.choices(range(-5, 40), k=length)  # in no order, and some of them twice
+        for worker in range(workers):
+            yield by_rank(
+                [items[rank :: draw.size][worker::workers] for rank in draw.ranks],
+                items=[items] * draw.size,
+                worker=[worker] * draw.size,
+                workers=[workers] * draw.size,
+            )
+
+
+def _whole_shares(case: Case) -> list[list[int]]:
+    return [items[rank :: len(case.given)] for rank, items in enumerate(case.each("items"))]
+
+
+def _places(draw: Draw) -> Iterator[Case]:
+    pairs = [(26, 8), (0, 4), (3, 4), (4, 4), (5, 1), (16, 8), (15, 8)]
+    pairs += [(draw.randrange(2000), draw.randint(2, 16)) for _ in range(20)]
+    for rank, per_node in pairs:
+        yield everywhere(divmod(rank, per_node), rank=[rank], ranks_per_node=[per_node])
+
+
+def _counts(draw: Draw) -> Iterator[Case]:
+    lists = [[88, 88, 87], [5, 5], [3, 6, 7], [9, 4, 4, 4], [7], [0, -1, 0], [-1, -1], [9, 10, 2]]
+    lists += [draw.choices(range(97, 103), k=length) for length in (4, 4, 8, 8, 16, 64)]
+    for counts in lists:
+        behind = [rank for rank, count in enumerate(counts) if count < max(counts)]
+        yield everywhere(behind, last_enqueued=[counts])
+
+
+def _in_any_order(answer: Callable[..., Any], counts: list[int]) -> Any:
+    ranks = answer(counts)
+    ranks = ranks.tolist() if isinstance(ranks, Tensor) else ranks
+    is_numbers = isinstance(ranks, list | tuple | set) and all(type(r) is int for r in ranks)
+    return sorted(ranks) if is_numbers else ranks
+
+
+def _furthest_behind(case: Case) -> list[int]:
+    counts = case.given[0]["last_enqueued"]
+    return [rank for rank, count in enumerate(counts) if count == min(counts)]
+
+
+def _samplers(draw: Draw) -> Iterator[Case]:
+    """No result is worked out, since any good shuffle will do."""
+    for length, epochs in [(24, 2), (24, 3), (36, 1), (61, 5), (96, 12)]:
+        yield everywhere([], samples=[length] * draw.size, epochs=[epochs] * draw.size)
+
+
+def _with_sampler(answer: Callable[..., Any], samples: int, epochs: int) -> Any:
+    data: Any = range(1000, 1000 + samples)  # so that a sample is not its own index
+    return answer(DistributedSampler(data), epochs)
+
+
+def _deals(one: Attempt) -> list[list[list[int]]] | None:
+    """For each epoch and rank, its indices. None if that is not the form of the results."""
+    try:
+        by_epoch = zip(*one.results, strict=True)
+        deals = [[[int(index) for index in order] for order in deal] for deal in by_epoch]
+    except (TypeError, ValueError):
+        return None
+    return deals if len(deals) == one.case.given[0]["epochs"] else None
+
+
+def _deals_anew(one: Attempt) -> str | None:
+    samples, epochs = one.case.given[0].values()
+    deals = _deals(one)
+    if deals is None:
+        return f"Each rank should return a list of {epochs} lists of indices."
+    share = -(-samples // len(one.results))
+    for epoch, deal in enumerate(deals):
+        if wrong := [len(order) for order in deal if len(order) != share]:
+            return f"In epoch {epoch} a rank has {wrong[0]} indices. The sampler gives it {share}."
+        if missing := set(range(samples)).difference(*deal):
+            return f"In epoch {epoch}, no rank gets index {min(missing)}."
+        if extra := set().union(*deal).difference(range(samples)):
+            return f"In epoch {epoch} a rank gets {min(extra)}, which is no index of the dataset."
+    for (a, first), (b, second) in itertools.combinations(enumerate(deals), 2):
+        if first == second:
+            return f"Epochs {a} and {b} have the same order."
+        if list(map(set, first)) == list(map(set, second)):
+            return f"In epochs {a} and {b}, each rank has the same samples in another order."
+    return None
+
+
+def _repeats_a_deal(one: Attempt) -> bool:
+    deals = [list(map(sorted, deal)) for deal in _deals(one) or []]
+    return any(first == second for first, second in itertools.combinations(deals, 2))
+
+
+EXERCISES = {
+    "my_shard": Solve(
+        _lengths,
+        "make a list of the `range` that starts at your rank and steps by the world size.",
+        [
+            Mistake(
+                _sampled("padded"),
+                "put the ranks' lists side by side. Is any index there twice?",
+                "These are `DistributedSampler`'s shards, which it pads to one length.",
+            ),
+            Mistake(
+                _sampled("drop_last"),
+                "put the ranks' lists side by side. Is every index there?",
+                "The last samples are left out, so that the shards have one length. They need not.",
+            ),
+        ],
+        is_local=True,
+    ),
+    "worker_shard": Solve(
+        _streams,
+        "slice the items from your rank in steps of the world size, and slice that from `worker` "
+        "in steps of `workers`.",
+        [
+            Mistake(
+                gives(_whole_shares),
+                "that is the rank's whole share. What will its other workers return?",
+            ),
+            Mistake(
+                gives(lambda c: [g["items"][g["worker"] :: g["workers"]] for g in c.given]),
+                "compare what the ranks returned. What makes one differ from another?",
+            ),
+        ],
+        is_local=True,
+    ),
+    "locate": Solve(
+        _places,
+        "divide the rank by the ranks on a node. The quotient is the node, and the remainder the "
+        "local rank.",
+        [
+            Mistake(
+                all_give(lambda case: case.expected[0][::-1]),
+                "both numbers are right. In which order does the task ask for them?",
+            ),
+        ],
+        sizes=(1,),
+        is_local=True,
+    ),
+    "who_is_behind": Solve(
+        _counts,
+        "go through `enumerate(last_enqueued)`, and keep each rank whose count is below the `max`.",
+        [
+            Mistake(
+                all_give(_furthest_behind),
+                "those are the ranks with the lowest count. Is that the same as being behind?",
+                "A rank is behind if any other has queued more. If all are level, none is.",
+            ),
+        ],
+        sizes=(1,),
+        use=_in_any_order,
+        is_local=True,
+    ),
+    "epoch_orders": Solve(
+        _samplers,
+        "in each epoch, call `sampler.set_epoch(epoch)` and then take `list(sampler)`.",
+        [
+            Mistake(
+                _repeats_a_deal,
+                "how would the sampler know that a new epoch has begun?",
+                "It draws nothing new by itself. It derives the deal from a seed and an epoch "
+                "number, when you start to read from it.",
+            ),
+            Mistake(
+                lambda one: _deals(one) is not None,
+                "put the ranks' indices for one epoch side by side. Are they one deal?",
+                "The shards fit together only if all ranks shuffle the whole dataset in the same "
+                "way, and each takes its own part.",
+            ),
+        ],
+        sizes=(2, 3),
+        use=_with_sampler,
+        judge=_deals_anew,
+        is_local=True,
+    ),
+}

@@ -1,0 +1,74 @@
+"""Makes small changes to a solution, one at a time."""
+
+import ast
+import re
+
+# Each pattern is replaced wherever it occurs, in one place at a time.
+SWAPS = [
+    (r" \+ ", " - "),
+    (r" - ", " + "),
+    (r" \* ", " + "),
+    (r" / ", " // "),
+    (r" // ", " / "),
+    (r" % ", " // "),
+    (r" \+= ", " = "),
+    (r" /= ", " *= "),
+    (r" < ", " <= "),
+    (r" < ", " > "),
+    (r" == ", " != "),
+    (r" != ", " == "),
+    (r" is not ", " is "),
+    (r"(?<![\w.])\d+(?![\w.])", lambda match: str(int(match[0]) + 1)),
+    (r"(?<![\w.])[1-9]\d*(?![\w.])", lambda match: str(int(match[0]) - 1)),
+    (r"0\.5", "0.45"),
+    (r"-torch\.inf", "0.0"),
+    (r"\bmax\b", "min"),
+    (r"\bMAX\b", "SUM"),
+    (r"\.sum\(\)", ".mean()"),
+    (r"\.mean\(\)", ".sum()"),
+    (r"\.(abs|clone|contiguous|wait|square|isnan)\(\)", ""),
+    (r"\bsorted\(", "list("),
+    (r"\bcontinue\b", "break"),
+    (r"dist\.get_rank\(\)", "0"),
+    (r"dist\.get_world_size\(\)", "2"),
+    (r"dist\.all_reduce\((\w+)\)", r"dist.reduce(\1, 0)"),
+    (r"dist\.all_reduce\((\w+)\)", r"dist.broadcast(\1, 0)"),
+    (r"if (\w+):", r"if \1 == 1:"),
+    (r", (dtype|minlength|op|group)=[\w.]+", ""),
+    (r"with model\.no_sync\(\):", "if True:"),
+    (r"\bmodel\(", "model.module("),
+    (r"nn\.ModuleDict", "dict"),
+    (r"^( +)return ", r"\1"),
+    (r"^( +)(dist\.|self\.|\w+\.\w+\(|\w+(\[\w+\])? [+/]?= ).*", r"\1pass"),
+]
+CALLS = r"dist\.(?!get_)\w+(?=\()"
+
+
+def mutants(solution):
+    """By the line that has changed, as "old -> new"."""
+    lines, found = ast.unparse(ast.parse(solution)).split("\n"), {}
+    for number, line in enumerate(lines):
+        for pattern, replacement in SWAPS:
+            for match in re.finditer(pattern, line):
+                new = replacement(match) if callable(replacement) else match.expand(replacement)
+                changed = line[: match.start()] + new + line[match.end() :]
+                source = "\n".join([*lines[:number], changed, *lines[number + 1 :]])
+                found.setdefault(f"{line.strip()} -> {changed.strip()}", source)
+    return found
+
+
+SILENT = """
+class Done:
+    def wait(self):
+        pass
+
+
+def alone(*args, **options):
+    return Done()
+"""
+
+
+def without_communication(solution):
+    """The same code, with no rank hearing from another."""
+    source = solution.replace("patterns.all_gather_padded", "(lambda tensor: [tensor])")
+    return SILENT + re.sub(CALLS, "alone", source).replace(" model(", " model.module(")

@@ -1,0 +1,34 @@
+"""Answers that were written from the tasks alone. The wrong ones fail, and the right ones pass."""
+
+import re
+
+import pytest
+
+from ddplab.course.exercises import EXERCISES
+from tests.course.answering import answers, solution, verdict
+
+WRONG, RIGHT = answers("wrong"), answers("right")
+# What a first hint would give away: code, or the name of one of torch's tools.
+GIVEAWAYS = re.compile(r"`|all_|broadcast|isend|no_sync|set_epoch|contiguous|sorted|buffer|\binf\b")
+
+
+def test_every_exercise_has_both_kinds():
+    assert {name for name, _ in WRONG} == {name for name, _ in RIGHT} == set(EXERCISES)
+    assert len(WRONG) >= 100
+    assert [key for key, code in RIGHT.items() if code.strip() == solution(key[0])] == []
+
+
+@pytest.mark.parametrize(("name", "why"), WRONG)
+def test_a_wrong_answer_fails(name, why):
+    result = verdict(name, WRONG[name, why])
+    assert not result and result.message.startswith("Not yet")
+    if "return a dict with" not in result.message:
+        assert result.message.endswith(f"\nHint: {result.hints[0]}")
+        assert not GIVEAWAYS.search(result.hints[0])
+        assert result.hints[-1].startswith("One way:") and result.hints[-1] not in repr(result)
+
+
+@pytest.mark.parametrize(("name", "why"), RIGHT)
+def test_a_right_answer_passes(name, why):
+    result = verdict(name, RIGHT[name, why])
+    assert result, result.message
