@@ -7,7 +7,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 .PHONY: lab test lint notebooks slides soak test-conda test-released test-wheel
 
 lab: .venv/course.installed
-	$(BIN)/jupyter lab --ip=127.0.0.1 $(LAB_FLAGS) --LabApp.default_url=/lab/tree/00_start_here.ipynb notebooks
+	$(BIN)/ddplab lab ddplab-course $(LAB_FLAGS)
 
 test: lint
 	$(BIN)/pytest --nbval --numprocesses=2 --dist=loadscope

@@ -2,17 +2,16 @@
 
 import importlib.util
 import os
-import shutil
 import sys
 from pathlib import Path
 
 import click
 
+from ddplab._cli import course_copy
 from ddplab._cli.reporting import BadInput, short_errors
 from ddplab._launcher import system
 
-_PACKAGE = Path(__file__).parent.parent
-_COURSES = (_PACKAGE / "course" / "notebooks", _PACKAGE.parent / "notebooks")  # a wheel; a checkout
+_DEFAULTS = Path(__file__).with_name("jupyter")  # line numbers, and no news
 NEEDS_THE_EXTRA = (
     'install ddplab with its extra, from the wheel or checkout: pip install "PATH[course]"'
 )
@@ -25,27 +24,35 @@ NEEDS_THE_EXTRA = (
 def lab(copy_only: bool, folder: Path, jupyter_options: tuple[str, ...]) -> None:
     """Copy the course to FOLDER (ddplab-course), and open JupyterLab there.
 
-    A file that is there already is never replaced. To start a lesson afresh, delete it.
+    A lesson that you have changed or run is never replaced. To start it afresh, delete it.
     """
     if str(folder).startswith("-"):
         raise BadInput(f"Name the folder before JupyterLab's options: ddplab lab FOLDER {folder}")
     if "--copy-only" in jupyter_options:
         copy_only = True
-    course = next(path for path in _COURSES if path.is_dir())
-    files = [*course.glob("*.ipynb"), *course.glob("solutions/*.ipynb"), course / "README.md"]
-    missing = [f for f in files if not os.path.lexists(folder / f.relative_to(course))]
     with short_errors():
-        for file in missing:
-            target = folder / file.relative_to(course)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            # Under another name first: half a notebook would never be replaced either.
-            shutil.copyfile(file, partial := target.with_suffix(".partial"))
-            partial.replace(target)
-    click.echo(f"{folder}: copied {len(missing)} files, kept {len(files) - len(missing)} of yours.")
+        _tell(folder, course_copy.deliver(folder))
     if copy_only:
         return
     if importlib.util.find_spec("jupyterlab") is None:
         raise BadInput(f"JupyterLab is missing: {NEEDS_THE_EXTRA}")
-    os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"  # this environment's kernel, whatever else there is
+    _set_up_jupyter(folder)
     start = ["--ip=127.0.0.1", "--LabApp.default_url=/lab/tree/00_start_here.ipynb"]
     system.become([sys.executable, "-m", "jupyterlab", *start, *jupyter_options, str(folder)])
+
+
+def _tell(folder: Path, delivery: course_copy.Delivery) -> None:
+    counts = f"copied {len(delivery.copied)} files, updated {len(delivery.updated)}"
+    click.echo(f"{folder}: {counts}, kept {len(delivery.kept)} of yours.")
+    for name in delivery.outdated:
+        click.echo(f"{name} has a newer version. To get it, rename yours and run this again.")
+
+
+def _set_up_jupyter(folder: Path) -> None:
+    """For this process only. The user's own settings still apply, and win over our defaults."""
+    os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"  # this environment's kernel, whatever else there is
+    searched = [os.environ.get("JUPYTER_CONFIG_PATH"), str(_DEFAULTS)]
+    os.environ["JUPYTER_CONFIG_PATH"] = os.pathsep.join(filter(None, searched))
+    # Or the course's tabs would replace those that JupyterLab remembers from their other work.
+    workspaces = folder.resolve() / course_copy.HIDDEN / "workspaces"
+    os.environ.setdefault("JUPYTERLAB_WORKSPACES_DIR", str(workspaces))

@@ -11,7 +11,8 @@ _NAMES = {
     "sampler_figure timeline_figure",
     "ddplab.course.widgets": "bins_widget collective_widget padding_widget playground ring_widget "
     "sampler_widget timeline_widget",
-    "ddplab.course.props": "calls enter_scratch_folder multilabel_data peak_memory shell trainer",
+    "ddplab.course.props": "calls multilabel_data peak_memory trainer",
+    "ddplab.course.workspace": "enter_scratch_folder rendezvous shell",
     "ddplab.course.runs": "play",
     "ddplab.show.charts": "bars curves lines",
     "ddplab._launcher.leftovers": "rank_processes",

@@ -1,13 +1,6 @@
 """The plumbing that would otherwise clutter a lesson."""
 
-import atexit
 import logging
-import os
-import shlex
-import shutil
-import subprocess
-import sys
-import tempfile
 import threading
 import warnings
 from collections.abc import Callable
@@ -17,38 +10,13 @@ import psutil
 import torch
 
 from ddplab._api.run import Run
-from ddplab._launcher import system
 from ddplab._trace.events import Call
-
-_PROGRAMS = {"python": [], "torchrun": ["-m", "torch.distributed.run"], "ddplab": ["-m", "ddplab"]}
 
 
 def calls(run: Run, rank: int = 0) -> list[Call]:
     """What a rank called, in order. Each call has `op`, `name`, `shape` and `numel`."""
     trace = run._report.trace
     return [trace.calls[call_id] for call_id in trace.ranks[rank].ids]
-
-
-def enter_scratch_folder() -> None:
-    """Work in an empty folder, which goes when the kernel does."""
-    folder = tempfile.mkdtemp(prefix="lesson-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    os.chdir(folder)
-    sys.path.insert(0, folder)
-
-
-def shell(command: str) -> "subprocess.CompletedProcess[str]":
-    """Run `python`, `torchrun` or `ddplab`, from this kernel's environment. Keeps the output."""
-    program, *args = shlex.split(command)
-    if program not in _PROGRAMS:
-        raise ValueError(f"The command must start with one of {list(_PROGRAMS)}.")
-    variables = {"GLOO_SOCKET_IFNAME": name} if (name := system.loopback_interface()) else {}
-    return subprocess.run(
-        [sys.executable, *_PROGRAMS[program], *args],
-        env={**os.environ, **variables, "PYTHONIOENCODING": "utf-8"},
-        capture_output=True,
-        encoding="utf-8",
-    )
 
 
 def trainer(**options: Any) -> Any:

@@ -12,7 +12,9 @@ from tests.released import RELEASES
 # These two assert the most about ddplab's own words: the names of calls, and the reports on logs.
 USUAL = ("03_inside_ddp.ipynb", "10_reading_a_timeout.ipynb")
 if os.environ.get("DDPLAB_TEST_RELEASED") == "all":
-    NOTEBOOKS = [path for release in RELEASES for path in sorted(release.rglob("*.ipynb"))]
+    NOTEBOOKS = [
+        path for release in RELEASES for path in sorted(release.glob("notebooks/**/*.ipynb"))
+    ]
 else:
     NOTEBOOKS = [release / "notebooks" / name for release in RELEASES for name in USUAL]
 

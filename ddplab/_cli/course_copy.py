@@ -1,0 +1,121 @@
+"""The learner's copy of the course: no outputs, no tests, and nothing of theirs is ever lost.
+
+We note a fingerprint of each file that we deliver. A file that still has it is ours to update.
+"""
+
+import hashlib
+import json
+import os
+import uuid
+from dataclasses import dataclass, field
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parent.parent
+_COURSES = (_PACKAGE / "course" / "notebooks", _PACKAGE.parent / "notebooks")  # a wheel; a checkout
+_FIRST_RELEASE = Path(__file__).with_name("first_release.json")  # which noted no fingerprints
+HIDDEN = ".ddplab"  # our own folder in the copy
+
+
+@dataclass
+class Delivery:
+    copied: list[str] = field(default_factory=list)
+    updated: list[str] = field(default_factory=list)
+    kept: list[str] = field(default_factory=list)  # the learner has changed or run them
+    outdated: list[str] = field(default_factory=list)  # those of them that have a newer version
+
+
+def deliver(folder: Path) -> Delivery:
+    course = next(path for path in _COURSES if path.is_dir())
+    if folder.resolve() == course.resolve():  # These are the originals. Leave them as they are.
+        return Delivery()
+    record = folder / HIDDEN / "delivered.json"
+    noted = _fingerprints(record)
+    delivered = _fingerprints(_FIRST_RELEASE) | noted
+    delivery = Delivery()
+    try:
+        for name, text in _files(course).items():
+            target, newest = folder / name, fingerprint(name, text.encode())
+            present = _fingerprint_of(name, target)
+            if present == newest:
+                noted[name] = newest
+            elif present is None or present == delivered.get(name):
+                _write(target, text)
+                noted[name] = newest
+                (delivery.updated if present else delivery.copied).append(name)
+            else:
+                delivery.kept.append(name)
+                if delivered.get(name) != newest:
+                    delivery.outdated.append(name)
+    finally:
+        if noted != _fingerprints(record):
+            _write(record, json.dumps(noted, indent=1))
+    return delivery
+
+
+def _files(course: Path) -> dict[str, str]:
+    files = {"README.md": (course / "README.md").read_text(encoding="utf-8")}
+    for path in [*sorted(course.glob("*.ipynb")), *sorted(course.glob("solutions/*.ipynb"))]:
+        files[path.relative_to(course).as_posix()] = for_the_learner(path.read_bytes())
+    return files
+
+
+def for_the_learner(executed: bytes) -> str:
+    """The notebook without its outputs and its tests, and with its answers folded."""
+    notebook = json.loads(executed)
+    notebook["cells"] = [cell for cell in notebook["cells"] if "test" not in _tags(cell)]
+    for cell in notebook["cells"]:
+        if cell["cell_type"] == "code":
+            cell.update(outputs=[], execution_count=None)
+        elif "answer" in _tags(cell):
+            answer = "".join(cell["source"]).removeprefix("**Answer:**").strip()
+            cell["source"] = f"<details>\n<summary>Answer</summary>\n\n{answer}\n\n</details>"
+    return json.dumps(notebook, indent=1, ensure_ascii=False) + "\n"
+
+
+def _tags(cell: dict[str, dict[str, list[str]]]) -> list[str]:
+    return cell["metadata"].get("tags", [])
+
+
+def fingerprint(name: str, content: bytes) -> str:
+    """Of a notebook, only its cells count: Jupyter changes the rest by opening it."""
+    if name.endswith(".ipynb"):
+        cells = [
+            [
+                cell["cell_type"],
+                "".join(cell["source"]),
+                cell.get("outputs"),
+                cell.get("attachments"),
+            ]
+            for cell in json.loads(content)["cells"]
+        ]
+        content = json.dumps(cells, sort_keys=True).encode()
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _fingerprint_of(name: str, path: Path) -> str | None:
+    """None if nothing is there. A link, or what we cannot read, is the learner's own."""
+    if not os.path.lexists(path):
+        return None
+    try:
+        return "a link" if path.is_symlink() else fingerprint(name, path.read_bytes())
+    except (OSError, ValueError, LookupError, TypeError):
+        return "unreadable"
+
+
+def _fingerprints(record: Path) -> dict[str, str]:
+    """Without a record, every file that differs from ours counts as the learner's."""
+    try:
+        return dict(json.loads(record.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def _write(path: Path, text: str) -> None:
+    """Under another name first, since half a notebook would count as the learner's work."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        partial.write_bytes(text.encode())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

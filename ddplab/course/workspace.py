@@ -1,0 +1,97 @@
+"""The files and processes of a lesson, kept in order when a cell is interrupted or run again."""
+
+import atexit
+import contextlib
+import functools
+import multiprocessing
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from unittest import mock
+
+import psutil
+
+from ddplab._launcher import system
+from ddplab._launcher.leftovers import rank_processes
+
+_PROGRAMS = {"python": [], "torchrun": ["-m", "torch.distributed.run"], "ddplab": ["-m", "ddplab"]}
+_TO_END = 3.0  # seconds that an interrupted command gets
+
+
+def enter_scratch_folder() -> None:
+    """Work in a folder that goes when the kernel does. It is the same one each time."""
+    folder = _scratch_folder()
+    folder.mkdir(exist_ok=True)
+    os.chdir(folder)
+
+
+@functools.cache
+def _scratch_folder() -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="lesson-")).resolve()
+    atexit.register(_clear_away, folder)
+    sys.path.insert(0, str(folder))
+    return folder
+
+
+def _clear_away(folder: Path) -> None:
+    """With the folder go the ranks that a lesson has left waiting for a file in it."""
+    for ghost in rank_processes():
+        if f"{folder.as_uri()}/" in ghost.command:
+            with contextlib.suppress(psutil.Error):
+                psutil.Process(ghost.pid).kill()
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def rendezvous() -> Iterator[str]:
+    """A new `init_method` for ranks that `mp.spawn` starts in this block. None outlives it."""
+    before = set(multiprocessing.active_children())
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, _on_loopback()):
+        try:
+            yield (Path(folder) / "store").as_uri()
+        finally:
+            for rank in set(multiprocessing.active_children()) - before:
+                rank.kill()
+                rank.join()
+
+
+def _on_loopback() -> dict[str, str]:
+    name = system.loopback_interface()
+    return {"GLOO_SOCKET_IFNAME": name} if name else {}
+
+
+def shell(command: str) -> "subprocess.CompletedProcess[str]":
+    """Run `python`, `torchrun` or `ddplab`, from this kernel's environment. Keeps the output."""
+    program, *args = shlex.split(command)
+    if program not in _PROGRAMS:
+        raise ValueError(f"The command must start with one of {list(_PROGRAMS)}.")
+    with subprocess.Popen(
+        [sys.executable, *_PROGRAMS[program], *args],
+        env={**os.environ, **_on_loopback(), "PYTHONIOENCODING": "utf-8"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        encoding="utf-8",
+        **system.detached(),  # An interrupt reaches only us, so we can still see what it started.
+    ) as process:
+        try:
+            stdout, stderr = process.communicate()
+        except BaseException:
+            _end_with_descendants(process.pid)
+            raise
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def _end_with_descendants(pid: int) -> None:
+    """A launcher that is killed outright leaves its ranks behind, so it is asked first."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        launcher = psutil.Process(pid)
+        family = [launcher, *launcher.children(recursive=True)]
+        launcher.terminate()
+        for survivor in psutil.wait_procs(family, timeout=_TO_END)[1]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                survivor.kill()
