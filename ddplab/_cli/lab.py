@@ -10,6 +10,7 @@ import click
 from ddplab._cli import course_copy
 from ddplab._cli.reporting import BadInput, short_errors
 from ddplab._launcher import system
+from ddplab._trace import words
 
 _DEFAULTS = Path(__file__).with_name("jupyter")  # line numbers, and no news
 NEEDS_THE_EXTRA = (
@@ -42,7 +43,7 @@ def lab(copy_only: bool, folder: Path, jupyter_options: tuple[str, ...]) -> None
 
 
 def _tell(folder: Path, delivery: course_copy.Delivery) -> None:
-    counts = f"copied {len(delivery.copied)} files, updated {len(delivery.updated)}"
+    counts = f"copied {words.plural(len(delivery.copied), 'file')}, updated {len(delivery.updated)}"
     click.echo(f"{folder}: {counts}, kept {len(delivery.kept)} of yours.")
     for name in delivery.outdated:
         click.echo(f"{name} has a newer version. To get it, rename yours and run this again.")

@@ -5,7 +5,7 @@ from collections import Counter
 from ddplab._trace.findings import Finding, Site, Status
 from ddplab._trace.known_errors import KNOWN_ERRORS, KnownError
 from ddplab._trace.logs import Log, Standing
-from ddplab._trace.words import group_by, listing, ranks, ranks_do
+from ddplab._trace.words import group_by, listing, plural, ranks, ranks_do
 
 _CANNOT_TELL = (
     "The log cannot tell which line made a call: NCCL calls return once queued, so a traceback "
@@ -100,7 +100,7 @@ def _row(standing: Standing, with_group: bool) -> tuple[str, str, str]:
     parts = [
         f"group {standing.group}" * with_group * bool(standing.group),
         f"call {standing.number}" * (standing.number is not None),
-        "" if standing.size is None else f"{standing.size:,} element{'s' * (standing.size != 1)}",
+        "" if standing.size is None else plural(standing.size, "element"),
     ]
     if standing.enqueued is not None:
         parts.append(listing([f"queued {standing.enqueued}", f"completed {standing.completed}"]))

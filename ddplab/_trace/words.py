@@ -46,6 +46,10 @@ def ranks_do(members: Sequence[int], verb: str) -> str:
     return f"{ranks(members)} {agree(members, verb)}"
 
 
+def plural(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def times(count: int) -> str:
     if count < 3:
         return ("never", "once", "twice")[count]

@@ -57,7 +57,7 @@ class Report:
             lead = "Interrupted:"
         if self.is_clean:
             count = len(self.trace.ranks)
-            return [Section(f"OK: {count} rank{'s' * (count != 1)} finished.", [])]
+            return [Section(f"OK: {words.plural(count, 'rank')} finished.", [])]
         if not self.findings:
             return [Section(f"{lead} no finding is left to show.", [])]
         return [

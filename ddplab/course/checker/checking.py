@@ -38,7 +38,7 @@ def _solve(name: str, exercise: Solve, answer: Answer) -> Verdict:
         count, first = count + len(cases), first or attempts[0]
 
     sizes = words.listing([str(size) for size in exercise.sizes])
-    lines = [f"Passed, on {count} input{'s' if count > 1 else ''} with world size {sizes}."]
+    lines = [f"Passed, on {words.plural(count, 'input')} with world size {sizes}."]
     if first and any(first.run.outputs):
         (alone,) = attempt(answer, exercise.use, [first.case], None)
         if printed := account.printed(alone.run):

@@ -13,17 +13,6 @@ from ddplab._cli import doctor, main
 from tests.helpers import is_alive, python, write
 
 
-def test_lab_delivers_the_course_and_never_replaces_an_edit(tmp_path):
-    folder = tmp_path / "my café"
-    assert CliRunner().invoke(main, ["lab", "--copy-only", str(folder)]).exit_code == 0
-    (folder / "01_collectives.ipynb").write_text("mine")
-    (folder / "solutions" / "puzzles.ipynb").unlink()
-    result = CliRunner().invoke(main, ["lab", str(folder), "--copy-only"])
-    assert "copied 1 files" in result.output and (folder / "solutions" / "puzzles.ipynb").exists()
-    assert (folder / "01_collectives.ipynb").read_text() == "mine"
-    assert CliRunner().invoke(main, ["lab", str(folder / "README.md")]).exit_code == 2
-
-
 def test_doctor_passes_here():
     lines = CliRunner().invoke(main, ["doctor"]).output.splitlines()
     # Another test, or the developer, may have a leftover rank just now.

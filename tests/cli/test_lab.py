@@ -1,0 +1,127 @@
+"""The learner's copy: what it holds, what is updated, and that nothing of theirs is lost."""
+
+import shutil
+
+import nbformat
+import pytest
+from click.testing import CliRunner
+
+from ddplab._cli import course_copy, main
+from notebooks import build
+
+LESSON = "01_collectives.ipynb"
+
+
+def lab(folder):
+    result = CliRunner().invoke(main, ["lab", "--copy-only", str(folder)])
+    assert result.exit_code == 0, result.output
+    return result.output
+
+
+def contents(folder):
+    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def rewrite(path, change):
+    notebook = nbformat.read(path, 4)
+    change(notebook)
+    nbformat.write(notebook, path)
+
+
+@pytest.fixture
+def copy(tmp_path):
+    lab(tmp_path / "my café")
+    return tmp_path / "my café"
+
+
+@pytest.fixture
+def newer_course(copy, tmp_path, monkeypatch):
+    """After the copy was made, a new version of ddplab changes one lesson."""
+    newer = shutil.copytree(build.HERE, tmp_path / "newer")
+    rewrite(newer / LESSON, lambda notebook: notebook.cells[0].update(source="# A newer title"))
+    monkeypatch.setattr(course_copy, "_COURSES", [newer])
+
+
+def test_the_copy_has_every_notebook_without_outputs_tests_or_build_files(copy):
+    notebooks = {path.relative_to(build.HERE) for path in build.HERE.glob("**/[!.]*.ipynb")}
+    others = {str(path) for path in contents(copy).keys() - notebooks}
+    assert others == {"README.md", ".ddplab/delivered.json"}
+    for name in notebooks:
+        notebook = nbformat.read(copy / name, 4)
+        nbformat.validate(notebook)
+        code = [cell for cell in notebook.cells if cell.cell_type == "code"]
+        assert code and not any(cell.outputs or cell.execution_count for cell in code)
+        assert not any(build.TEST in cell.source for cell in code)
+
+
+def test_a_second_time_changes_nothing_and_brings_back_what_was_deleted(copy):
+    before = contents(copy)
+    assert lab(copy).endswith("copied 0 files, updated 0, kept 0 of yours.\n")
+    (copy / "solutions" / "puzzles.ipynb").unlink()
+    result = CliRunner().invoke(main, ["lab", str(copy), "--copy-only"])
+    assert "copied 1 file," in result.output and contents(copy) == before
+
+
+def test_a_lesson_that_was_only_opened_is_updated(copy, newer_course):
+    rewrite(copy / LESSON, lambda notebook: notebook.metadata.language_info.update(version="3.11"))
+    assert "updated 1, kept 0" in lab(copy)
+    assert nbformat.read(copy / LESSON, 4).cells[0].source == "# A newer title"
+
+
+def add_an_output(notebook):
+    notebook.cells[2].outputs = [nbformat.v4.new_output("stream", text="mine")]
+
+
+@pytest.mark.parametrize(
+    "touch",
+    [
+        lambda path: rewrite(path, lambda notebook: notebook.cells[2].update(source="mine")),
+        lambda path: rewrite(path, lambda notebook: notebook.cells.pop()),
+        lambda path: rewrite(path, add_an_output),
+        lambda path: path.write_text("not a notebook"),
+        lambda path: path.write_text("[]"),
+        lambda path: path.write_bytes(b""),
+    ],
+    ids=["edited", "shortened", "run", "no JSON", "other JSON", "empty"],
+)
+def test_a_lesson_that_was_touched_is_kept(touch, copy, newer_course):
+    touch(copy / LESSON)
+    mine = (copy / LESSON).read_bytes()
+    for _ in range(2):
+        assert f"updated 0, kept 1 of yours.\n{LESSON} has a newer version" in lab(copy)
+        assert (copy / LESSON).read_bytes() == mine
+
+
+def test_an_edit_of_the_newest_version_is_not_called_outdated(copy):
+    rewrite(copy / LESSON, add_an_output)
+    assert lab(copy).endswith("kept 1 of yours.\n")
+
+
+def test_a_link_is_not_written_through(copy, newer_course, tmp_path):
+    elsewhere = (copy / LESSON).rename(tmp_path / LESSON)
+    (copy / LESSON).symlink_to(elsewhere)
+    mine = elsewhere.read_bytes()
+    assert "kept 1" in lab(copy) and (copy / LESSON).is_symlink() and elsewhere.read_bytes() == mine
+
+
+def test_without_our_record_nothing_is_replaced(copy, newer_course):
+    (copy / ".ddplab" / "delivered.json").write_text("[1, ")
+    assert "updated 0, kept 1" in lab(copy)
+
+
+def test_an_untouched_copy_of_the_first_release_is_updated(copy, tmp_path):
+    old = shutil.copytree(build.HERE.parent / "tests/released/bf854f1/delivered", tmp_path / "old")
+    assert "updated 1, kept 0" in lab(old) and contents(old) == contents(copy)
+
+
+def test_the_originals_keep_their_outputs(copy, newer_course, tmp_path):
+    before = contents(tmp_path / "newer")
+    lab(tmp_path / "newer")
+    assert contents(tmp_path / "newer") == before
+
+
+@pytest.mark.parametrize("folder", ["README.md", "README.md/below", "--no-browser"])
+def test_a_bad_folder_gets_a_short_error(folder, copy, monkeypatch):
+    monkeypatch.chdir(copy)
+    result = CliRunner().invoke(main, ["lab", "--copy-only", folder])
+    assert result.exit_code == 2 and folder in result.output
