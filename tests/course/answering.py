@@ -44,7 +44,7 @@ def verdict(name, source):
 def answers(label):
     """The "right" or the "wrong" ones of answers/, as {(exercise, why): code}."""
     found = {}
-    for path in sorted((Path(__file__).parent / "answers").rglob("*.toml")):
+    for path in sorted((Path(__file__).parent / "answers").glob("*.toml")):
         for name, labels in tomllib.loads(path.read_text(encoding="utf-8")).items():
             for answer in labels.get(label, []):
                 assert (name, answer["why"]) not in found

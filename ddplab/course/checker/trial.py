@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
 
+import cloudpickle
 import torch.distributed as dist
 
 from ddplab._record.sources import Sources
@@ -70,7 +71,7 @@ def try_each(
 def _snapshot(result: Any) -> Any:
     """A copy, since the answer may write into the same tensor on the next input."""
     try:
-        return pickle.loads(pickle.dumps(result))
+        return pickle.loads(cloudpickle.dumps(result))
     except Exception:
         return Unpicklable(type(result).__name__)
 

@@ -38,8 +38,8 @@ class Draw(random.Random):
         return self.among(range(-6 * 1024, 9 * 1024), count) / 1024
 
     def large(self, count: int) -> Tensor:
-        """Of another dtype: odd whole numbers that a float32 cannot hold."""
-        return torch.tensor([self.randrange(2**30 + 1, 2**31, 2) for _ in range(count)])
+        """Of another dtype: odd whole numbers that even a float64 cannot hold."""
+        return torch.tensor([self.randrange(2**54 + 1, 2**55, 2) for _ in range(count)])
 
     def rows(self) -> Iterator[list[Tensor]]:
         """A flat tensor for each rank, all of one length."""

@@ -55,13 +55,16 @@ def _trained_alone(batches: list[Tensor]) -> Measured:
 
 
 def _partly_frozen() -> nn.Module:
-    model = nn.ModuleDict({"first": _layer(), "frozen": _layer(), "last": _layer()})
+    """With parameters at three depths, and one that is neither a weight nor a bias."""
+    model = nn.ModuleDict({"first": _layer(), "frozen": _layer(), "last": nn.Sequential(_layer())})
     model["frozen"].requires_grad_(False)
+    model.scale = nn.Parameter(torch.tensor(2.0))
     return model
 
 
 def _backward(model: Any, sample: Tensor) -> None:
-    (model.first(sample) + model.frozen(sample) + model.last(sample).square()).backward()
+    output = model.first(sample) + model.frozen(sample) + model.last(sample).square()
+    (model.scale * output).backward()
 
 
 def _local_gradients(draw: Draw) -> Iterator[Case]:
@@ -136,12 +139,14 @@ def _takes_too_many(one: Attempt) -> bool:
 
 
 def _sometimes_spoiled(draw: Draw) -> Iterator[Case]:
-    def case(steps: int, *spoiled: tuple[int, int]) -> Case:
+    def case(
+        steps: int, *spoiled: tuple[int, int], by: tuple[float, float] = (math.nan, 1)
+    ) -> Case:
         batches = [[draw.small(4).view(2, 2) for _ in range(steps)] for _ in draw.ranks]
         for rank, step in spoiled:
-            batches[rank][step][1, 0] = math.nan
+            batches[rank][step][1] = torch.tensor(by)
         whole = [torch.cat(parts) for parts in zip(*batches, strict=True)]
-        good = [batch for batch in whole if not batch.isnan().any()]
+        good = [batch for batch in whole if batch.isfinite().all()]
         return everywhere(_trained_alone(good), batches=batches)
 
     yield case(2)
@@ -153,6 +158,7 @@ def _sometimes_spoiled(draw: Draw) -> Iterator[Case]:
     yield case(3, *((rank, 1) for rank in draw.ranks))
     yield case(5, (0, 1), (1, 2))
     yield case(2, (0, 0), (1, 1))
+    yield case(2, (1, 0), by=(math.inf, math.inf))  # The layer makes inf − inf, a NaN, of these.
 
 
 EXERCISES = {
