@@ -5,27 +5,35 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import nbformat
 import psutil
 import pytest
 from playwright.sync_api import expect
 
-from tests.helpers import free_port, wait_until
+from tests.course.answering import solution
+from tests.helpers import free_port, wait_until, write
 
 expect.set_options(timeout=180_000)
 TOKEN = "for-the-test"
+SETTINGS = Path("settings", "@jupyterlab", "notebook-extension", "tracker.jupyterlab-settings")
+THE_USERS_OWN = json.dumps({"windowingMode": "none"})  # Draw every cell, on the screen or not.
 
 
 @pytest.fixture(scope="module")
-def lab(tmp_path_factory):
+def home(tmp_path_factory):
     home = tmp_path_factory.mktemp("jupyter")
-    settings = home / "settings" / "@jupyterlab" / "notebook-extension"
-    settings.mkdir(parents=True)  # Draw every cell, not only those on the screen.
-    (settings / "tracker.jupyterlab-settings").write_text(json.dumps({"windowingMode": "none"}))
+    write(home / SETTINGS, THE_USERS_OWN)
+    return home
+
+
+@pytest.fixture(scope="module")
+def lab(home):
+    """The address of a JupyterLab in a new copy of the course."""
     folders = {
         "JUPYTERLAB_SETTINGS_DIR": "settings",
-        "JUPYTERLAB_WORKSPACES_DIR": "workspaces",
+        "JUPYTER_CONFIG_DIR": "config",
         "JUPYTER_RUNTIME_DIR": "runtime",
     }
     port = free_port()
@@ -34,13 +42,9 @@ def lab(tmp_path_factory):
         f"--IdentityProvider.token={TOKEN}",
         "--no-browser",
         "--allow-root",
-    ]
-    options += [
         "--expose-app-in-browser",
-        "--LabApp.news_url=",
-        "--LabApp.extension_manager=readonly",
+        "--LabApp.extension_manager=readonly",  # or it would ask PyPI for its list
     ]
-    options += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
     server = psutil.Popen(
         [sys.executable, "-m", "ddplab", "lab", home / "course", *options],
         env=os.environ | {name: str(home / folder) for name, folder in folders.items()},
@@ -51,14 +55,18 @@ def lab(tmp_path_factory):
             lambda: [c for c in server.net_connections() if c.status == "LISTEN"]
         )
         assert listening.laddr.ip == "127.0.0.1"
-        yield home / "course", f"http://127.0.0.1:{listening.laddr.port}"
+        yield f"http://127.0.0.1:{listening.laddr.port}"
     finally:
         server.terminate()
         server.wait()
 
 
 def open_notebook(page, lab, name):
-    page.goto(f"{lab[1]}/lab/workspaces/{name[:2]}/tree/{name}.ipynb?token={TOKEN}")
+    page.goto(f"{lab}/lab/workspaces/{name[:2]}/tree/{name}.ipynb?token={TOKEN}")
+    wait_for_the_kernel(page)
+
+
+def wait_for_the_kernel(page):
     page.wait_for_function(
         "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'",
         timeout=180_000,
@@ -69,13 +77,60 @@ def command(page, name):
     page.evaluate("name => { window.jupyterapp.commands.execute(name) }", name)
 
 
+def test_it_opens_on_lesson_00_where_a_hang_is_explained(page, lab, home):
+    requests = []
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto(f"{lab}/?token={TOKEN}")
+    wait_for_the_kernel(page)
+    expect(page.locator(".jp-Notebook h1")).to_contain_text("00 · Start here")
+    expect(page.locator(".jp-OutputArea-output")).to_have_count(0)
+    answer = page.locator("p", has_text="It never reaches the")
+    expect(answer).to_be_hidden()
+    page.locator("summary", has_text="Answer").click()
+    expect(answer).to_be_visible()
+
+    command(page, "notebook:run-all-cells")
+    expect(page.locator(".jp-OutputArea-output", has_text="Training accuracy")).to_be_visible()
+    hung = page.locator(".jp-CodeCell", has_text="--as hung")
+    expect(hung.locator(".ddplab-run")).to_contain_text(re.compile("Hung.*line 5.*Fix", re.S))
+    expect(hung.locator(".cm-lineNumbers").get_by_text("5", exact=True)).to_be_visible()
+    expect(hung.locator(".cm-line").nth(4)).to_contain_text("dist.all_gather")
+
+    listed = page.locator(".jp-DirListing-itemText").all_inner_texts()
+    assert {name for name in listed if not name.endswith(".ipynb")} == {"README.md", "solutions"}
+    assert page.locator(".Toastify__toast").count() == 0
+    assert [url for url in requests if re.search("/api/(news|update)", url)] == []
+    assert (home / SETTINGS).read_text() == THE_USERS_OWN
+    assert not (home / "config" / "lab").exists() and not (home / "config" / "labconfig").exists()
+
+
+def test_an_exercise_is_failed_and_then_passed(page, lab):
+    open_notebook(page, lab, "01_collectives")
+    command(page, "notebook:run-all-cells")
+    expect(page.locator(".ddplab-verdict")).to_have_count(2)
+    cell = page.locator(".jp-CodeCell", has_text='course.check("share_seed"')
+    verdict = cell.locator(".ddplab-verdict")
+    expect(verdict).to_contain_text("Not solved yet")
+
+    def answer(source):
+        cell.locator(".cm-content").fill(f'{source}\n\ncourse.check("share_seed", share_seed)')
+        page.keyboard.press("Control+Enter")
+
+    answer("def share_seed(seed):\n    print('I have', seed)\n    return 41")
+    expect(verdict).to_contain_text(re.compile(r"Not yet.*\[rank 1\] I have.*Hint", re.S))
+    for fold, hint in [("Another hint", "share no variables"), ("Show how", "One way")]:
+        expect(verdict.get_by_text(hint)).to_be_hidden()
+        verdict.get_by_text(fold).click()
+        expect(verdict.get_by_text(hint)).to_be_visible()
+    answer(solution("share_seed"))
+    expect(verdict).to_contain_text("Passed")
+
+
 @pytest.mark.parametrize(
     ("lesson", "control"), [("02_ring_all_reduce", "step"), ("06_padding", "rank 1")]
 )
 def test_a_lesson_runs_and_its_widget_moves(page, lab, lesson, control):
     open_notebook(page, lab, lesson)
-    command(page, "notebook:clear-all-cell-outputs")
-    expect(page.locator(".ddplab-verdict")).to_have_count(0)
     command(page, "notebook:run-all-cells")
     expect(page.locator(".ddplab-verdict")).to_have_count(2)
     expect(page.locator("[data-mime-type='application/vnd.jupyter.error']")).to_have_count(0)
@@ -88,15 +143,15 @@ def test_a_lesson_runs_and_its_widget_moves(page, lab, lesson, control):
     assert image.evaluate(read) != before and image.evaluate("img => img.width") > 500
 
 
-def test_a_hanging_cell_is_interrupted_and_the_next_one_runs(page, lab):
+def test_a_hanging_cell_is_interrupted_and_the_next_one_runs(page, lab, home):
     cells = [
         "%load_ext ddplab\nimport torch.distributed as dist",
         "%%ranks 2 --let-hang --timeout 600\nif rank == 0:\n    dist.barrier()",
         "%%ranks 2\nprint('<u>' + 'alive')",
     ]
-    notebook = nbformat.read(lab[0] / "00_start_here.ipynb", 4)
+    notebook = nbformat.read(home / "course" / "00_start_here.ipynb", 4)
     notebook.cells = list(map(nbformat.v4.new_code_cell, cells))
-    nbformat.write(notebook, lab[0] / "hang.ipynb")
+    nbformat.write(notebook, home / "course" / "hang.ipynb")
     open_notebook(page, lab, "hang")
     for _ in range(2):
         command(page, "notebook:run-cell-and-select-next")
