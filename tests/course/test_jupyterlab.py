@@ -92,7 +92,12 @@ def test_it_opens_on_lesson_00_where_a_hang_is_explained(page, lab, home):
     command(page, "notebook:run-all-cells")
     expect(page.locator(".jp-OutputArea-output", has_text="Training accuracy")).to_be_visible()
     hung = page.locator(".jp-CodeCell", has_text="--as hung")
-    expect(hung.locator(".ddplab-run")).to_contain_text(re.compile("Hung.*line 5.*Fix", re.S))
+    for text in (
+        "Hung: rank 0 waits in all_gather",
+        "line 5",
+        "Fix: call all_gather on every rank",
+    ):
+        expect(hung.locator(".ddplab-run")).to_contain_text(text)
     expect(hung.locator(".cm-lineNumbers").get_by_text("5", exact=True)).to_be_visible()
     expect(hung.locator(".cm-line").nth(4)).to_contain_text("dist.all_gather")
 
