@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Notebooks must start the kernel of .venv, whatever else is installed.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: lab test lint notebooks slides soak test-conda test-released test-wheel
+.PHONY: lab test lint notebooks slides soak test-conda test-course test-released test-wheel
 
 lab: .venv/course.installed
 	$(BIN)/ddplab lab ddplab-course $(LAB_FLAGS)
@@ -32,6 +32,10 @@ soak: .venv/dev.installed
 # The whole course from a wheel and from a git URL, in clean environments. `test` runs one lesson.
 test-wheel: .venv/dev.installed
 	DDPLAB_TEST_INSTALL=all $(BIN)/pytest tests/test_install.py
+
+# Every answer and mutant, and each lesson backwards too. `test` runs a part.
+test-course: .venv/dev.installed
+	DDPLAB_TEST_COURSE=all $(BIN)/pytest --numprocesses=2 tests/course
 
 # Every lesson and solution of every release, on today's code. `test` runs two.
 test-released: .venv/dev.installed

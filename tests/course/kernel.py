@@ -34,7 +34,8 @@ class Lesson:
         cell = nbformat.v4.new_code_cell(cell) if isinstance(cell, str) else copy.deepcopy(cell)
         self._client.nb.cells = [cell]
         self._client.execute_cell(cell, 0)
-        return "".join(output.get("text") or output.data["text/plain"] for output in cell.outputs)
+        # A live display ends as an output without data.
+        return "".join(o.get("text") or o.data.get("text/plain", "") for o in cell.outputs)
 
     def run_up_to(self, last):
         for cell in self.cells[: self.cells.index(last)]:

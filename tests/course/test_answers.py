@@ -5,6 +5,7 @@ import re
 import pytest
 
 from ddplab.course.exercises import EXERCISES
+from tests.course import IS_FULL
 from tests.course.answering import answers, solution, verdict
 
 WRONG, RIGHT = answers("wrong"), answers("right")
@@ -12,13 +13,19 @@ WRONG, RIGHT = answers("wrong"), answers("right")
 GIVEAWAYS = re.compile(r"`|all_|broadcast|isend|no_sync|set_epoch|contiguous|sorted|buffer|\binf\b")
 
 
+def to_run(corpus, most):
+    """This many answers to each exercise, or all."""
+    keys = [[key for key in corpus if key[0] == name] for name in EXERCISES]
+    return [key for of_one in keys for key in (of_one if IS_FULL else of_one[-most:])]
+
+
 def test_every_exercise_has_both_kinds():
     assert {name for name, _ in WRONG} == {name for name, _ in RIGHT} == set(EXERCISES)
-    assert len(WRONG) >= 100
+    assert len(to_run(WRONG, 3)) >= 100
     assert [key for key, code in RIGHT.items() if code.strip() == solution(key[0])] == []
 
 
-@pytest.mark.parametrize(("name", "why"), WRONG)
+@pytest.mark.parametrize(("name", "why"), to_run(WRONG, 3))
 def test_a_wrong_answer_fails(name, why):
     result = verdict(name, WRONG[name, why])
     assert not result and result.message.startswith("Not yet")
@@ -28,7 +35,7 @@ def test_a_wrong_answer_fails(name, why):
         assert result.hints[-1].startswith("One way:") and result.hints[-1] not in repr(result)
 
 
-@pytest.mark.parametrize(("name", "why"), RIGHT)
+@pytest.mark.parametrize(("name", "why"), to_run(RIGHT, 1))
 def test_a_right_answer_passes(name, why):
     result = verdict(name, RIGHT[name, why])
     assert result, result.message

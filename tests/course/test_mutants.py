@@ -4,7 +4,7 @@ import pytest
 
 from ddplab.course.exercises import EXERCISES
 from ddplab.course.exercises.kinds import Solve
-from tests.course import mutation
+from tests.course import IS_FULL, mutation
 from tests.course.answering import solution, verdict
 
 TO_SOLVE = [name for name, exercise in EXERCISES.items() if isinstance(exercise, Solve)]
@@ -31,7 +31,7 @@ def test_each_solution_has_mutants_and_each_exception_fits_one():
     assert sum(is_harmless(*key) for key in MUTANTS) == len(HARMLESS)
 
 
-@pytest.mark.parametrize(("name", "change"), MUTANTS)
+@pytest.mark.parametrize(("name", "change"), list(MUTANTS)[:: 1 if IS_FULL else 4])
 def test_a_small_change_is_noticed(name, change):
     result = verdict(name, MUTANTS[name, change])
     assert result.passed == is_harmless(name, change), result.message

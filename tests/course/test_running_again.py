@@ -3,6 +3,7 @@
 import pytest
 
 from notebooks import build
+from tests.course import IS_FULL
 from tests.course.kernel import lesson
 
 # These cells tell what is there, so they must change. test_workspace.py compares the ghosts'
@@ -11,11 +12,12 @@ CHANGING = ("%%writefile", "len(ghosts())")
 
 
 @pytest.mark.parametrize("name", [source.stem for source in build.sources()])
-def test_every_cell_twice_and_then_backwards(name, tmp_path):
+def test_every_cell_twice(name, tmp_path):
     with lesson(name, tmp_path) as kernel:
         first = {}
         doubled = [cell for cell in kernel.cells for _ in range(2)]
-        for cell in [*doubled, *reversed(kernel.cells)]:
+        going_back = kernel.cells[::-1] if IS_FULL else kernel.cells[:2]  # at least to the imports
+        for cell in [*doubled, *going_back]:
             shown = kernel.run(cell)
             if not any(sign in cell.source for sign in CHANGING):
                 assert shown == first.setdefault(cell.id, shown), cell.source
