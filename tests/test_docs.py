@@ -27,6 +27,7 @@ def test_links_lead_somewhere():
 
 def test_each_kind_and_pattern_is_documented():
     assert [kind for kind in KINDS if f"`{kind}`" not in TEXTS[ROOT / "docs/findings.md"]] == []
-    assert [
-        name for name in ddplab.patterns.__all__ if name not in TEXTS[ROOT / "docs/patterns.md"]
-    ] == []
+    rows = re.findall(r"(?m)^\| (`.*?) \|", TEXTS[ROOT / "docs/patterns.md"])
+    listed = set(re.findall(r"`(?:with )?([\w.]+)", " ".join(rows)))
+    names = {*ddplab.patterns.__all__, *(f"plain.{n}" for n in ddplab.patterns.plain.__all__)}
+    assert listed == names - {"plain"}

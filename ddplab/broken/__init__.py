@@ -2,15 +2,13 @@
 
 twin = broken.get("gather_on_rank_zero")
 ddplab.launch(twin.broken, twin.world_size, check=False)
-print(broken.diff("gather_on_rank_zero"))
+twin  # In a notebook, it shows its symptom, cause and cure, and the lines that differ.
 """
 
 import difflib
-import inspect
-import re
 
-from ddplab.broken import barriers, gathers, metrics  # noqa: F401 (they add their twins)
-from ddplab.broken._twin import TWINS, Program, Twin
+from ddplab.broken import barriers, gathers, metrics, training  # noqa: F401 (they add their twins)
+from ddplab.broken._twin import TWINS, Twin
 
 __all__ = ["Twin", "diff", "get", "names"]
 
@@ -29,12 +27,4 @@ def get(name: str) -> Twin:
 
 def diff(name: str) -> str:
     """The mistake's lines, marked `-`, and the fix's, marked `+`, among those that they share."""
-    twin = get(name)
-    lines = difflib.unified_diff(_body(twin.broken), _body(twin.fixed), "broken", "fixed", n=99)
-    return "".join(line for line in lines if not line.startswith("@@"))
-
-
-def _body(program: Program) -> list[str]:
-    source = inspect.getsource(program)
-    body = re.sub(r'(?s)\A.*?^def [^\n]*\n(    """.*?"""\n)?', "", source, count=1, flags=re.M)
-    return body.splitlines(keepends=True)
+    return get(name)._diff()

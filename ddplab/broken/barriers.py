@@ -6,10 +6,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ddplab.broken._twin import fixes
-from ddplab.patterns import ShardedStream, any_rank, in_step, on_rank_zero
+from ddplab.patterns import Mean, ShardedStream, any_rank, in_step, on_rank_zero
 
 
-def barrier_on_rank_zero(rank: int) -> None:
+def barrier_on_rank_zero(rank: int) -> float:
     """Symptom: everything hangs after the download.
     Cause: the barrier is indented into the `if`. The others go on to their next collective.
     Cure: every rank calls the barrier.
@@ -17,18 +17,22 @@ def barrier_on_rank_zero(rank: int) -> None:
     if rank == 0:
         print("downloading")
         dist.barrier()
-    dist.all_reduce(torch.ones(1))
+    total = torch.arange(12.0)[rank :: dist.get_world_size()].sum()
+    dist.all_reduce(total)
+    return total.item()
 
 
 @fixes(barrier_on_rank_zero, "hang")
-def barrier_on_every_rank(rank: int) -> None:
+def barrier_on_every_rank(rank: int) -> float:
     if rank == 0:
         print("downloading")
     dist.barrier()
-    dist.all_reduce(torch.ones(1))
+    total = torch.arange(12.0)[rank :: dist.get_world_size()].sum()
+    dist.all_reduce(total)
+    return total.item()
 
 
-def early_stop_on_one_rank(rank: int) -> None:
+def early_stop_on_one_rank(rank: int) -> int:
     """Symptom: training hangs in backward() when early stopping fires.
     Cause: rank 0 decides, and leaves the loop alone.
     Cure: share the decision, and stop together.
@@ -39,16 +43,18 @@ def early_stop_on_one_rank(rank: int) -> None:
         should_stop = rank == 0 and epoch == 2
         if should_stop:
             break
+    return epoch
 
 
 @fixes(early_stop_on_one_rank, "hang")
-def early_stop_together(rank: int) -> None:
+def early_stop_together(rank: int) -> int:
     model = DistributedDataParallel(nn.Linear(1, 1))
     for epoch in range(5):
         model(torch.ones(1)).backward()
         should_stop = rank == 0 and epoch == 2
         if any_rank(should_stop):
             break
+    return epoch
 
 
 def metric_on_rank_zero_only(rank: int) -> bool:
@@ -81,7 +87,7 @@ def reduce_inside_eval_loop(rank: int) -> float:
     return total.item()
 
 
-@fixes(reduce_inside_eval_loop, "hang")
+@fixes(reduce_inside_eval_loop, "hang", sizes=(2, 3, 4, 6, 7, 8))
 def reduce_after_eval_loop(rank: int) -> float:
     total = torch.zeros(())
     for loss in torch.arange(5.0)[rank :: dist.get_world_size()]:
@@ -90,54 +96,78 @@ def reduce_after_eval_loop(rank: int) -> float:
     return total.item()
 
 
-def backward_at_test_time(rank: int) -> None:
+def backward_at_test_time(rank: int) -> float:
     """Symptom: evaluation that needs gradients, for saliency say, hangs on its last samples.
     Cause: DDP's backward() is a collective, and unpadded shards differ in length.
     Cure: run forward and backward under no_sync().
     """
-    model = DistributedDataParallel(nn.Linear(1, 1))
-    for sample in torch.ones(5, 1)[rank :: dist.get_world_size()]:
-        model(sample).backward()
+    torch.manual_seed(0)
+    model, saliency = DistributedDataParallel(nn.Linear(1, 1)), Mean()
+    for value in range(5)[rank :: dist.get_world_size()]:
+        sample = torch.tensor([float(value)], requires_grad=True)
+        model(sample).square().backward()
+        saliency.update(sample.grad)
+    return float(saliency.compute())
 
 
-@fixes(backward_at_test_time, "hang")
-def backward_without_sync(rank: int) -> None:
-    model = DistributedDataParallel(nn.Linear(1, 1))
-    for sample in torch.ones(5, 1)[rank :: dist.get_world_size()]:
+@fixes(backward_at_test_time, "hang", sizes=(2, 3, 4, 6, 7, 8))
+def backward_without_sync(rank: int) -> float:
+    torch.manual_seed(0)
+    model, saliency = DistributedDataParallel(nn.Linear(1, 1)), Mean()
+    for value in range(5)[rank :: dist.get_world_size()]:
+        sample = torch.tensor([float(value)], requires_grad=True)
         with model.no_sync():
-            model(sample).backward()
+            model(sample).square().backward()
+        saliency.update(sample.grad)
+    return float(saliency.compute())
 
 
-def streams_of_different_lengths(rank: int) -> None:
+def streams_of_different_lengths(rank: int) -> object:
     """Symptom: training on an IterableDataset hangs at the end of the epoch.
     Cause: no sampler can even out a stream, so one rank has a batch more.
-    Cure: end all loops when the first stream ends.
+    Cure: end all loops when the first stream ends, which leaves the others' last batch unread.
     """
     model = DistributedDataParallel(nn.Linear(1, 1))
     for batch in ShardedStream(torch.ones(13, 1)):
+        model.zero_grad()
         model(batch).backward()
+    return model.module.weight.grad
 
 
 @fixes(streams_of_different_lengths, "hang")
-def streams_in_step(rank: int) -> None:
+def streams_in_step(rank: int) -> object:
     model = DistributedDataParallel(nn.Linear(1, 1))
     for batch in in_step(ShardedStream(torch.ones(13, 1))):
+        model.zero_grad()
         model(batch).backward()
+    return model.module.weight.grad
 
 
-def everyone_sends_first(rank: int) -> None:
+def everyone_sends_first(rank: int) -> float:
     """Symptom: a ring of ranks hangs in send.
     Cause: a send ends when its receive begins, and no rank gets as far as its receive.
     Cure: start the send, receive, and only then wait for the send.
     """
     size = dist.get_world_size()
-    dist.send(torch.ones(1), (rank + 1) % size)
-    dist.recv(torch.empty(1), (rank - 1) % size)
+    passing = torch.arange(12.0)[rank::size].sum()
+    total = passing.clone()
+    for _ in range(size - 1):
+        outgoing, passing = passing, torch.empty(())
+        dist.send(outgoing, (rank + 1) % size)
+        dist.recv(passing, (rank - 1) % size)
+        total += passing
+    return total.item()
 
 
 @fixes(everyone_sends_first, "hang")
-def send_and_receive_at_once(rank: int) -> None:
+def send_and_receive_at_once(rank: int) -> float:
     size = dist.get_world_size()
-    sending = dist.isend(torch.ones(1), (rank + 1) % size)
-    dist.recv(torch.empty(1), (rank - 1) % size)
-    sending.wait()  # type: ignore[union-attr]
+    passing = torch.arange(12.0)[rank::size].sum()
+    total = passing.clone()
+    for _ in range(size - 1):
+        outgoing, passing = passing, torch.empty(())
+        sending = dist.isend(outgoing, (rank + 1) % size)
+        dist.recv(passing, (rank - 1) % size)
+        sending.wait()  # type: ignore[union-attr]
+        total += passing
+    return total.item()

@@ -19,19 +19,21 @@ def gather_on_rank_zero(rank: int) -> None:
     Cause: only the rank that logs takes part in the gather.
     Cure: gather on every rank, and use the result on rank 0.
     """
-    everyone = [torch.zeros(1) for _ in range(dist.get_world_size())]
+    mine = torch.arange(12.0)[rank :: dist.get_world_size()].sum()
+    everyone = [torch.zeros(()) for _ in range(dist.get_world_size())]
     if rank == 0:
-        dist.all_gather(everyone, torch.ones(1))
-        print(torch.cat(everyone))
+        dist.all_gather(everyone, mine)
+        print(sum(everyone))
     dist.barrier()
 
 
 @fixes(gather_on_rank_zero, "hang")
 def gather_on_every_rank(rank: int) -> None:
-    everyone = [torch.zeros(1) for _ in range(dist.get_world_size())]
-    dist.all_gather(everyone, torch.ones(1))
+    mine = torch.arange(12.0)[rank :: dist.get_world_size()].sum()
+    everyone = [torch.zeros(()) for _ in range(dist.get_world_size())]
+    dist.all_gather(everyone, mine)
     if rank == 0:
-        print(torch.cat(everyone))
+        print(sum(everyone))
     dist.barrier()
 
 
@@ -64,7 +66,7 @@ def rank_without_data(rank: int) -> int:
     return len(scores)
 
 
-@fixes(rank_without_data, "hang")
+@fixes(rank_without_data, "hang", sizes=(3, 4, 5, 6, 7, 8))
 def rank_with_an_empty_tensor(rank: int) -> int:
     scores = torch.arange(2.0)[rank :: dist.get_world_size()]
     scores = torch.cat(all_gather_ragged(scores))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler, TensorDataset
 
-from ddplab.broken._twin import fixes
+from ddplab.broken._twin import SIZES, fixes
 from ddplab.patterns import AveragePrecision, EvalSampler, Mean, MeanAbsoluteError, reduce_dict
 
 
@@ -69,7 +69,7 @@ def padded_sampler(rank: int) -> object:
     return accuracy.compute()
 
 
-@fixes(padded_sampler, "wrong number")
+@fixes(padded_sampler, "wrong number", sizes=(2, 3, 4, 6, 7, 8))
 def unpadded_sampler(rank: int) -> object:
     is_right = TensorDataset(torch.tensor([1.0, 0, 0, 0, 0]))
     accuracy = Mean()
@@ -106,8 +106,8 @@ def state_in_a_buffer(rank: int) -> object:
     layer = nn.Linear(1, 1)
     layer.register_buffer("total", torch.zeros(()))
     model = DistributedDataParallel(layer)
-    for batch in torch.arange(60.0).view(-1, 1)[rank :: dist.get_world_size()]:
-        model(batch).backward()
+    for batch in torch.arange(60.0).view(-1, 1)[rank :: dist.get_world_size()].tensor_split(5):
+        model(batch).sum().backward()
         model.module.total += batch.sum()
     dist.all_reduce(model.module.total)
     return model.module.total.double() / 60
@@ -118,10 +118,33 @@ def state_in_a_metric(rank: int) -> object:
     layer = nn.Linear(1, 1)
     layer.mean = Mean()
     model = DistributedDataParallel(layer)
-    for batch in torch.arange(60.0).view(-1, 1)[rank :: dist.get_world_size()]:
-        model(batch).backward()
+    for batch in torch.arange(60.0).view(-1, 1)[rank :: dist.get_world_size()].tensor_split(5):
+        model(batch).sum().backward()
         model.module.mean.update(batch)
     return model.module.mean.compute()
+
+
+def total_reduced_in_every_batch(rank: int) -> float:
+    """Symptom: a running total grows far too fast, and faster with more ranks.
+    Cause: all_reduce overwrites it with the ranks' sum, which the next call adds up again.
+    Cure: keep the total local, and reduce a copy when you want to log it.
+    """
+    total = torch.zeros(())
+    for batch in torch.ones(60)[rank :: dist.get_world_size()].tensor_split(3):
+        total += batch.sum()
+        logged = total
+        dist.all_reduce(logged)
+    return logged.item()
+
+
+@fixes(total_reduced_in_every_batch, "wrong number")
+def copy_reduced_in_every_batch(rank: int) -> float:
+    total = torch.zeros(())
+    for batch in torch.ones(60)[rank :: dist.get_world_size()].tensor_split(3):
+        total += batch.sum()
+        logged = total.clone()
+        dist.all_reduce(logged)
+    return logged.item()
 
 
 def _tensor_metric(function: Callable[..., float]) -> Callable[..., Tensor]:
@@ -131,21 +154,24 @@ def _tensor_metric(function: Callable[..., float]) -> Callable[..., Tensor]:
     return wrapper
 
 
-def decorated_metric(rank: int) -> None:
+def decorated_metric(rank: int) -> float:
     """Symptom: "Can't pickle local object", when spawn sends the model to its ranks.
     Cause: pickle stores a function by name, and a decorator's inner function has none to find.
     Cure: make the metric an nn.Module.
     """
     model = nn.Linear(1, 1)
     metric = _tensor_metric(lambda a, b: np.abs(a - b).mean())
-    pickle.dumps((model, metric))  # what mp.spawn does with its arguments
+    model, metric = pickle.loads(pickle.dumps((model, metric)))  # as mp.spawn sends its arguments
+    return float(metric(torch.ones(2), torch.zeros(2)))
 
 
-@fixes(decorated_metric, "error")
-def module_metric(rank: int) -> None:
+@fixes(decorated_metric, "error", sizes=SIZES)
+def module_metric(rank: int) -> float:
     model = nn.Linear(1, 1)
     metric = MeanAbsoluteError()
-    pickle.dumps((model, metric))  # what mp.spawn does with its arguments
+    model, metric = pickle.loads(pickle.dumps((model, metric)))  # as mp.spawn sends its arguments
+    metric.update(torch.ones(2), torch.zeros(2))
+    return float(metric.compute())
 
 
 def numpy_result_on_the_cpu(rank: int) -> float:
@@ -159,7 +185,7 @@ def numpy_result_on_the_cpu(rank: int) -> float:
     return value.item()
 
 
-@fixes(numpy_result_on_the_cpu, "error")
+@fixes(numpy_result_on_the_cpu, "error", sizes=SIZES)
 def group_with_a_cpu_backend(rank: int) -> float:
     group = dist.new_group(backend="cpu:gloo,cuda:gloo")
     value = torch.tensor(np.mean([1.0, 2.0]))
@@ -167,7 +193,7 @@ def group_with_a_cpu_backend(rank: int) -> float:
     return value.item()
 
 
-def state_left_on_the_cpu(rank: int) -> None:
+def state_left_on_the_cpu(rank: int) -> object:
     """Symptom: an error about tensors on two devices. "meta" stands in for a GPU here.
     Cause: `.to(device)` moves parameters, buffers and submodules, but no plain tensor attribute.
     Cure: make the metric a submodule that follows the device.
@@ -176,12 +202,13 @@ def state_left_on_the_cpu(rank: int) -> None:
     model.total = torch.zeros(2)
     model.to("meta")
     model.total = model.total + model(torch.ones(2, device="meta"))
+    return model.total.device.type
 
 
-@fixes(state_left_on_the_cpu, "error")
-def state_that_follows(rank: int) -> None:
+@fixes(state_left_on_the_cpu, "error", sizes=SIZES)
+def state_that_follows(rank: int) -> object:
     model = nn.Linear(2, 2)
     model.mean = mean = Mean()
     model.to("meta")
     mean.update(model(torch.ones(2, device="meta")))
-    assert mean.state.is_meta and mean.problem is None
+    return mean.problem or mean.state.device.type

@@ -122,8 +122,7 @@ def playground() -> Any:
 
     def describe(_: object = None) -> None:
         victim.max = size.value - 1
-        text = f"{broken.get(name.value).__doc__}\n\n{broken.diff(name.value)}"
-        about.value = f'<pre style="line-height: 1.3">{escaping.escape(text)}</pre>'
+        about.value = broken.get(name.value)._repr_html_()
 
     def launch() -> Run:
         return runs.play(

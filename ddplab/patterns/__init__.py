@@ -1,23 +1,31 @@
 """Correct gather, barrier, data, metric and ring code, for real jobs.
 
-Everything takes `group=`, and works without a process group too, as one rank. Unless its
-docstring says otherwise, every rank of the group must make the call. Bad input on one rank
+To learn an idea, start in `plain/`, where each takes about twenty lines. The modules here are the
+hardened versions, to use. `source(pattern)` shows the code of either.
+
+Whatever communicates takes `group=`, and works without a process group too, as one rank. Unless
+its docstring says otherwise, every rank of the group must make the call. Bad input on one rank
 raises on all of them, so that none is left waiting.
 
 The folder imports only torch and NumPy: copy it into your own project if you like.
 """
 
+from . import plain
 from .agreement import all_ranks, any_rank, on_rank_zero, rank_zero_first, reduce_dict
 from .binned import BinnedAUROC, BinnedAveragePrecision, BinnedPrecisionRecallCurve, BinnedROC
 from .checkpoint import load_checkpoint, save_checkpoint
 from .curves import ROC, PrecisionRecallCurve
 from .data import EvalSampler, ShardedStream, in_step
 from .gather import all_gather_in_order, all_gather_padded, all_gather_with_grad
+from .job import resume_job, save_job
 from .metric import Metric
 from .metrics import Accuracy, FunctionMetric, Mean, MeanAbsoluteError
 from .ragged import all_gather_ragged, gather_ragged
 from .ranking import AUROC, AveragePrecision
+from .reading import source
+from .resumable import ResumableLoader
 from .ring import naive_all_reduce, ring_all_reduce, tree_all_reduce
+from .training import run_even_if_empty, should_skip, token_weight
 
 __all__ = [
     "AUROC",
@@ -34,6 +42,7 @@ __all__ = [
     "MeanAbsoluteError",
     "Metric",
     "PrecisionRecallCurve",
+    "ResumableLoader",
     "ShardedStream",
     "all_gather_in_order",
     "all_gather_padded",
@@ -46,9 +55,16 @@ __all__ = [
     "load_checkpoint",
     "naive_all_reduce",
     "on_rank_zero",
+    "plain",
     "rank_zero_first",
     "reduce_dict",
+    "resume_job",
     "ring_all_reduce",
+    "run_even_if_empty",
     "save_checkpoint",
+    "save_job",
+    "should_skip",
+    "source",
+    "token_weight",
     "tree_all_reduce",
 ]

@@ -1,4 +1,11 @@
-"""Taking turns and deciding together. "Rank zero" is the first rank of the group."""
+"""Taking turns and deciding together. "Rank zero" is the first rank of the group.
+
+While rank zero works, the others wait in a collective, for no longer than the group's timeout.
+On NCCL that is ten minutes by default, and then the watchdog ends the job. For longer work, make
+a patient group on every rank when the job starts, and pass it as `group`:
+
+    patient = dist.new_group(backend="gloo", timeout=datetime.timedelta(hours=6))
+"""
 
 import contextlib
 import io
@@ -12,7 +19,9 @@ from typing import Any, SupportsFloat, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from .world import Group, World, describe
+from .errors import Problem, describe
+from .transport import save_for_other_ranks
+from .world import Group, World
 
 Result = TypeVar("Result")
 
@@ -22,23 +31,28 @@ def rank_zero_first(group: Group = None) -> Iterator[None]:
     """Rank zero runs the block, to fill a cache say, and then the others run it.
 
     The block must hold no collective. If it raises on rank zero, the others raise too.
+    It must end within the group's timeout: for a long one, pass a gloo group with a long timeout.
     """
     world = World(group)
+    no_problem: Problem | None = None
     if world.rank != 0:
-        if problem := world.share("")[0]:
-            raise RuntimeError(f"Rank {world.ranks[0]} went first, and failed: {problem}")
+        if problem := world.share(no_problem)[0]:
+            raise problem.as_error(RuntimeError, f"Rank {world.ranks[0]} went first, and failed")
         yield
         return
     try:
         yield
     except BaseException as error:
-        world.share(f"{type(error).__name__}: {error}")
+        world.share(Problem.of(error))
         raise
-    world.share("")
+    world.share(no_problem)
 
 
 def on_rank_zero(fn: Callable[[], Result], group: Group = None) -> Result:
-    """Call `fn()` on rank zero alone. Every rank gets its result, or raises its exception."""
+    """Call `fn()` on rank zero alone. Every rank gets its result, or raises its exception.
+
+    It must end within the group's timeout: for a long one, pass a gloo group with a long timeout.
+    """
     world = World(group)
     if world.size == 1:
         return fn()
@@ -47,7 +61,7 @@ def on_rank_zero(fn: Callable[[], Result], group: Group = None) -> Result:
     if world.rank == 0:
         try:
             result = fn()
-            torch.save(result, file := io.BytesIO())
+            save_for_other_ranks(result, file := io.BytesIO())
             message[0] = file.getvalue()
         except BaseException as caught:
             error, message[1] = caught, _portable(caught, world.ranks[0])

@@ -4,7 +4,6 @@ import math
 import warnings
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,6 +35,19 @@ class Binned(Scored):
     def extra_repr(self) -> str:
         return f"bins={self.bins}, low={self.low}, high={self.high}, {super().extra_repr()}"
 
+    def edges(self) -> Tensor:
+        """The bins' lower edges, rounded down to numbers that a float32 can hold.
+
+        The float32 0.01 is a little below the float64 0.01. With an edge at or below both, they
+        share a bin, and `score >= edge` has one answer in whichever dtype it is worked out.
+        """
+        width = (self.high - self.low) / self.bins
+        exact = self.low + width * torch.arange(self.bins, dtype=torch.float64, device="cpu")
+        nearest = exact.float()
+        below = nearest.nextafter(nearest.new_tensor(-math.inf))
+        rounded = nearest.where(nearest <= exact, below).double()
+        return rounded.where(exact - rounded < width / 10, exact)  # unless the bins are too narrow
+
     def empty(self) -> dict[str, Tensor]:
         counts = torch.zeros(self.columns, self.bins, 2, dtype=torch.int64)  # negative, positive
         return {"counts": counts, "outside": torch.zeros((), dtype=torch.int64)}
@@ -46,23 +58,30 @@ class Binned(Scored):
             return
         counts = self.state["counts"].flatten().clone()
         first_bins = torch.arange(self.columns, device=self.device) * self.bins
+        edges = self.edges().to(self.device)
         rows = max(CHUNK // self.columns, 1)
         for some, truth in zip(scores.split(rows), labels.split(rows), strict=True):
-            # One formula in one dtype, so a higher score never lands in a lower bin.
-            scaled = (some.double() - self.low).mul_(self.bins / (self.high - self.low))
-            cells = (
-                scaled.clamp_(0, self.bins - 1).long().add_(first_bins).mul_(2).add_(truth.long())
-            )
+            cells = self._bins_of(some.double(), edges).add_(first_bins).mul_(2).add_(truth.long())
             counts += torch.bincount(cells.flatten(), minlength=len(counts))
-        is_outside = scores.min().item() < self.low or scores.max().item() > self.high
+        is_outside = (scores.min() < self.low) | (scores.max() > self.high)
         outside = self.state["outside"] + is_outside
         self.state = {"counts": counts.view(self.columns, self.bins, 2), "outside": outside}
+
+    def _bins_of(self, scores: Tensor, edges: Tensor) -> Tensor:
+        """Arithmetic finds each score's nearest edge, and a comparison on which side it lies.
+
+        That gives what torch.bucketize would, several times faster.
+        """
+        scaled = (scores - self.low).mul_(self.bins / (self.high - self.low))
+        nearest = scaled.add_(0.5).clamp_(0, self.bins - 1).long()
+        is_below = scores < edges.take(nearest)
+        return nearest.add_(is_below, alpha=-1).clamp_(min=0)
 
     def tallies(self, world: World) -> list[Tally]:
         if world.sum(self.state["outside"]):
             message = f"Some scores lie outside {self.low} to {self.high}, and count as tied there."
             warnings.warn(f"{message} Apply a sigmoid, or set low and high.", stacklevel=4)
-        edges = np.linspace(self.low, self.high, self.bins, endpoint=False)
+        edges = self.edges().numpy()
         counts = world.sum(self.state["counts"]).cpu().numpy()
         return [Tally(edges, label[:, 1], label[:, 0]) for label in counts]
 

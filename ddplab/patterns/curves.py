@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .metric import exactly_double
 from .ragged import all_gather_ragged
 from .scored import Scored
 from .tally import Array, Tally
@@ -22,9 +23,9 @@ class Exact(Scored):
     def add(self, scores: Tensor, labels: Tensor) -> None:
         scores, labels = self.checked(scores, labels)
         is_narrow = scores.is_floating_point() and scores.itemsize <= 4
-        dtype = torch.float32 if is_narrow else torch.float64
+        scores = scores.float() if is_narrow else exactly_double(scores)
         if len(scores):  # Copies, since the caller may reuse its tensors.
-            self.state.append((scores.to(dtype, copy=True), labels.to(torch.bool, copy=True)))
+            self.state.append((scores.clone(), labels.to(torch.bool, copy=True)))
 
     def local(self) -> Iterator[tuple[Array, Array]]:
         """This rank's scores and labels, one label at a time."""
@@ -56,7 +57,7 @@ class PrecisionRecallCurve(Exact):
 
 
 class GatheredAUROC(Exact):
-    """The readable AUROC. The one in ranking.py gets the same number without the gather."""
+    """The AUROC in ranking.py gets the same number without the gather."""
 
     def result(self, world: World) -> Tensor:
         return self.averaged(tally.auroc() for tally in self.tallies(world))

@@ -1,14 +1,16 @@
 """Dealing samples out to ranks, and keeping loops of different lengths in step."""
 
 import itertools
+import multiprocessing
+import os
 import warnings
 from collections.abc import Iterable, Iterator, Sized
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch.utils.data import DistributedSampler, IterableDataset, get_worker_info
 
 from .agreement import votes
-from .world import Group, World
+from .world import Group, World, is_distributed, name_of
 
 Item = TypeVar("Item")
 
@@ -30,11 +32,20 @@ class EvalSampler(DistributedSampler[int]):
     def __len__(self) -> int:
         return len(self._shard())
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"group": name_of(self.group)}
+
     def _shard(self) -> range:
         # Looked up late, since a Trainer makes its process group after you make your loader.
         world = World(self.group)
         self.rank, self.num_replicas = world.rank, world.size
         return range(world.rank, len(self.dataset), world.size)  # type: ignore[arg-type]
+
+
+class _Place(NamedTuple):
+    pid: int
+    rank: int
+    ranks: int
 
 
 class ShardedStream(IterableDataset[Item]):
@@ -44,23 +55,30 @@ class ShardedStream(IterableDataset[Item]):
     everywhere, and must not shard itself. If reading is costly, shard a list of files with this.
     """
 
+    _pickled_at: _Place | None = None
+
     def __init__(self, stream: Iterable[Item], group: Group = None) -> None:
         self.stream, self.group = stream, group
-        self._inherited = 0, 1
 
     def __iter__(self) -> Iterator[Item]:
-        rank, ranks = self._place()
+        _, rank, ranks = self._place()
         info = get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
         return itertools.islice(self.stream, rank + ranks * worker, None, ranks * workers)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A spawned worker has no process group, so it is told its rank's place."""
-        return vars(self) | {"group": None, "_inherited": self._place()}
+        return vars(self) | {"group": name_of(self.group), "_pickled_at": self._place()}
 
-    def _place(self) -> tuple[int, int]:
+    def _place(self) -> _Place:
+        """A spawned worker has no process group, so it takes the place of the rank that started it.
+
+        Any other process that gets a copy, from rank zero or from a file, has a place of its own.
+        """
+        parent, sent = multiprocessing.parent_process(), self._pickled_at
+        if not is_distributed() and sent and parent and sent.pid == parent.pid:
+            return sent
         world = World(self.group)
-        return self._inherited if self._inherited != (0, 1) else (world.rank, world.size)
+        return _Place(os.getpid(), world.rank, world.size)
 
 
 def in_step(iterable: Iterable[Item], group: Group = None) -> Iterator[Item]:

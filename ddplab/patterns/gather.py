@@ -1,4 +1,4 @@
-"""Gathers of tensors whose lengths differ. Start reading here."""
+"""Gathers of tensors whose lengths differ, with checks. Each has a short version in plain/."""
 
 from typing import Any, NamedTuple
 
@@ -6,8 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .ragged import all_gather_ragged
-from .world import Group, World
+from .ragged import exchange
+from .transport import refuse_sharded, sendable
+from .world import Group, World, require_same
 
 
 class Stages(NamedTuple):
@@ -27,6 +28,7 @@ def padded_stages(tensor: Tensor, group: Group = None) -> Stages:
 
     # 1. Sizes. Every rank learns how many rows the others have.
     with world.together() as step:
+        refuse_sharded(tensor)
         step.mine = len(tensor), (tensor.dtype, list(tensor.shape[1:]))
     sizes = [size for size, _ in step.everyones]
     world.require_same("the dtype and shape of a row", [row for _, row in step.everyones])
@@ -38,7 +40,7 @@ def padded_stages(tensor: Tensor, group: Group = None) -> Stages:
     # 3. Gather.
     gathered = [padded.clone() for _ in sizes]  # size × [longest, ...], on every rank
     if world.size > 1:
-        dist.all_gather(gathered, padded, group=group)
+        dist.all_gather([sendable(part) for part in gathered], sendable(padded), group=group)
 
     # 4. Trim, or the padding would count as data.
     trimmed = [rows[:size].to(tensor.device) for rows, size in zip(gathered, sizes, strict=True)]
@@ -48,31 +50,44 @@ def padded_stages(tensor: Tensor, group: Group = None) -> Stages:
 def all_gather_in_order(values: Any, indices: Any, group: Group = None) -> Any:
     """All ranks' values in dataset order, each sample once even if a sampler repeated it.
 
-    `values` is a tensor or a list with an entry for each index, or a dict of those. `indices`
-    says which samples they belong to: `list(sampler)`, for instance.
+    `values` is a tensor or a list with an entry for each index, or a dict of those. A list's
+    entries may be anything, such as each picture's boxes. `indices` says which samples they
+    belong to: `list(sampler)`, for instance.
     """
-    with World(group).together():
+    world = World(group)
+    with world.together():
         indices = torch.as_tensor(indices, device="cpu")
         if indices.ndim != 1 or (len(indices) and indices.is_floating_point()):
             raise ValueError("indices must be a flat sequence of whole numbers.")
         for column in values.values() if isinstance(values, dict) else [values]:
             if len(column) != len(indices):
                 raise ValueError(f"there are {len(column)} values for {len(indices)} indices.")
-    parts, index_parts = zip(*all_gather_ragged((values, indices.long()), group), strict=True)
+    everyones = exchange((values, indices.long()), world, must_be_alike=False)
 
-    ordered, positions = torch.cat(index_parts).sort(stable=True)
+    # What a rank without samples sends is a guess at the form and the dtype, so leave it out.
+    places = [place for place, (_, theirs) in enumerate(everyones) if len(theirs)] or [0]
+    parts = [everyones[place][0] for place in places]
+    forms = {world.ranks[place]: _form(everyones[place][0]) for place in places}
+    require_same("the form of the values", forms)
+
+    ordered, positions = torch.cat([theirs for _, theirs in everyones]).sort(stable=True)
     is_first = torch.ones_like(ordered, dtype=torch.bool)
     is_first[1:] = ordered[1:] != ordered[:-1]
     return _take(parts, positions[is_first])
 
 
-def _take(parts: Any, positions: Tensor) -> Any:
+def _form(values: Any) -> Any:
+    if isinstance(values, dict):
+        return {key: _form(column) for key, column in values.items()}
+    return "a tensor" if isinstance(values, Tensor) else "a list"
+
+
+def _take(parts: list[Any], positions: Tensor) -> Any:
     if isinstance(parts[0], dict):
         return {key: _take([part[key] for part in parts], positions) for key in parts[0]}
-    filled = [part for part in parts if len(part)] or parts  # An empty part's dtype is a guess.
     if isinstance(parts[0], Tensor):
-        return torch.cat(filled)[positions]
-    joined = [value for part in filled for value in part]
+        return torch.cat(parts)[positions]
+    joined = [value for part in parts for value in part]
     return [joined[position] for position in positions.tolist()]
 
 

@@ -8,10 +8,11 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.distributed import distributed_c10d
 
+from .errors import describe
 from .nested import replace
-from .world import Group, World, describe
+from .transport import refuse_sharded
+from .world import Group, World, name_of
 
 
 class Metric(nn.Module):
@@ -61,10 +62,7 @@ class Metric(nn.Module):
         return torch.tensor(math.nan, dtype=torch.float64)
 
     def _checked_world(self) -> World:
-        group = self.group
-        if isinstance(group, str):  # Private, but torch has no other way to find it again.
-            group = distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
-        world = World(group)
+        world = World(self.group)
         with world.together() as step:
             if self.problem:
                 raise ValueError(f"{type(self).__name__}.update: {self.problem}")
@@ -73,6 +71,7 @@ class Metric(nn.Module):
         return world
 
     def _tensor(self, value: Any) -> Tensor | None:
+        refuse_sharded(value)
         if value is not None and not isinstance(value, Tensor):
             value = torch.from_numpy(np.array(value))  # NumPy keeps Python's floats in 64 bits.
         return None if value is None else value.detach().to(self.device)
@@ -88,8 +87,7 @@ class Metric(nn.Module):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        """A process group cannot be pickled, but its name can."""
-        return {**vars(self), "group": getattr(self.group, "group_name", self.group)}
+        return vars(self) | {"group": name_of(self.group)}
 
 
 def paired(a: Tensor, b: Tensor, names: str) -> tuple[Tensor, Tensor]:
@@ -97,3 +95,14 @@ def paired(a: Tensor, b: Tensor, names: str) -> tuple[Tensor, Tensor]:
     if a.squeeze().shape != b.squeeze().shape and (a.numel() or b.numel()):
         raise ValueError(f"{names} differ in shape: {list(a.shape)} and {list(b.shape)}.")
     return a, b.reshape(a.shape)
+
+
+def exactly_double(tensor: Tensor) -> Tensor:
+    """As float64, which has 53 binary digits. Larger whole numbers would silently become equal."""
+    double = tensor.double()
+    if tensor.dtype in (torch.int64, torch.uint64) and not double.to(tensor.dtype).equal(tensor):
+        raise ValueError(
+            "whole numbers beyond 2**53 do not fit in a float64. Subtract one offset from all of "
+            "them, or call .double() yourself if rounding will do."
+        )
+    return double

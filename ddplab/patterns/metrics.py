@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .agreement import on_rank_zero
-from .metric import Metric, paired
+from .metric import Metric, exactly_double, paired
 from .ragged import gather_ragged
 from .world import Group, World
 
@@ -42,7 +42,7 @@ class MeanAbsoluteError(Mean):
 
     def add(self, predictions: Tensor, targets: Tensor) -> None:  # type: ignore[override]
         predictions, targets = paired(predictions, targets, "predictions and targets")
-        errors = (predictions.double() - targets.double()).abs()
+        errors = (exactly_double(predictions) - exactly_double(targets)).abs()
         if errors.isnan().any():
             raise ValueError("a prediction or a target is NaN.")
         super().add(errors)
@@ -53,10 +53,10 @@ class Accuracy(Mean):
 
     def add(self, predictions: Tensor, labels: Tensor) -> None:  # type: ignore[override]
         for indices in (predictions, labels):
-            if indices.is_floating_point() and (indices != indices.round()).any():
+            if indices.is_floating_point() and (indices.frac() != 0).any():
                 raise ValueError("it takes class indices, not scores or NaN. Use argmax.")
         predictions, labels = paired(predictions, labels, "predictions and labels")
-        super().add(predictions == labels)
+        super().add(predictions.long() == labels.long())  # A mixture would meet in float32.
 
 
 class FunctionMetric(Metric):

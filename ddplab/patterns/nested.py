@@ -4,8 +4,10 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+Kinds = type | tuple[type, ...]
 
-def replace(data: Any, kind: type, by: Callable[[Any, str], Any], path: str = "data") -> Any:
+
+def replace(data: Any, kind: Kinds, by: Callable[[Any, str], Any], path: str = "data") -> Any:
     """A copy of `data` with `by(leaf, path)` in place of each leaf of this kind."""
     if isinstance(data, kind):
         return by(data, path)
@@ -18,3 +20,10 @@ def replace(data: Any, kind: type, by: Callable[[Any, str], Any], path: str = "d
         items = [replace(item, kind, by, f"{path}[{i}]") for i, item in enumerate(data)]
         return type(data)(*items) if hasattr(data, "_fields") else type(data)(items)
     return data
+
+
+def leaves(data: Any, kind: Kinds) -> dict[str, Any]:
+    """Each leaf of this kind, by its path."""
+    found: dict[str, Any] = {}
+    replace(data, kind, lambda leaf, path: found.setdefault(path, leaf))
+    return found

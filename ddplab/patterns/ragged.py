@@ -1,4 +1,4 @@
-"""The tuned gather: any shapes, any dtypes, nested. The readable one is in gather.py.
+"""The tuned gather: any shapes, any dtypes, nested. Read plain/pad_and_trim.py first.
 
 Each rank sends a description of its data, with the small tensors inside it, so ten of them cost
 no more than one. A large tensor follows by itself, straight into the result, without padding.
@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .nested import replace
+from .transport import as_bytes, refuse_sharded
 from .world import Group, World
 
 _SMALL = 32 * 1024  # bytes
@@ -26,7 +27,8 @@ class _Slot:
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    content: bytes | None  # None for a large tensor
+    device_type: str
+    content: bytes | None = None  # None for a large tensor
 
 
 def all_gather_ragged(data: Any, group: Group = None) -> list[Any]:
@@ -35,15 +37,20 @@ def all_gather_ragged(data: Any, group: Group = None) -> list[Any]:
     All ranks must have tensors in the same places. Their shapes and dtypes may differ. Each comes
     back as a copy without gradients, on the device of the caller's own tensor in that place.
     """
-    world = World(group)
+    return exchange(data, World(group), must_be_alike=True)
+
+
+def exchange(data: Any, world: World, *, must_be_alike: bool) -> list[Any]:
+    """Every rank's `data`. A tensor in a place where we have none keeps its type of device."""
     with world.together() as step:
         parcel = _Parcel(data, world)
         step.mine = parcel.paths, parcel.description
-    _require_same_structure(world, [paths for paths, _ in step.everyones])
+    if must_be_alike:
+        _require_same_structure(world, [paths for paths, _ in step.everyones])
 
     unpacked = [parcel.unpack(step.everyones[place][1], place) for place in range(world.size)]
     transfers = [
-        dist.broadcast(_as_bytes(tensor), source, group=group, async_op=True)
+        dist.broadcast(as_bytes(tensor), source, group=world.group, async_op=True)
         for source, (_, large) in zip(world.ranks, unpacked, strict=True)
         for tensor in (large if world.size > 1 else ())
     ]
@@ -67,11 +74,11 @@ def gather_ragged(data: Any, dst: int = 0, group: Group = None) -> list[Any] | N
         dist.gather_object(parcel.description, descriptions if is_dst else None, dst, group)
     if not is_dst:
         for tensor in parcel.large:
-            dist.send(_as_bytes(tensor), dst, group=group)
+            dist.send(as_bytes(tensor), dst, group=group)
         return None
     unpacked = [parcel.unpack(descriptions[place], place) for place in range(world.size)]
     transfers = [
-        dist.irecv(_as_bytes(tensor), source, group=group)
+        dist.irecv(as_bytes(tensor), source, group=group)
         for source, (_, large) in zip(world.ranks, unpacked, strict=True)
         for tensor in (large if source != dst else ())
     ]
@@ -89,14 +96,16 @@ class _Parcel:
         self.paths = set(self._devices)
 
     def _pack(self, tensor: Tensor, path: str) -> _Slot:
+        refuse_sharded(tensor)
         if tensor.layout != torch.strided:
             raise ValueError(f"{path} is sparse. Call .to_dense() on it.")
         self._devices[path] = tensor.device
+        slot = _Slot(tuple(tensor.shape), tensor.dtype, tensor.device.type)
         if tensor.nbytes <= _SMALL:
             copy = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
-            return _Slot(tuple(tensor.shape), tensor.dtype, _as_bytes(copy).numpy().tobytes())
-        slot = _Slot(tuple(tensor.shape), tensor.dtype, None)
-        self.large.append(self._room_for(slot).copy_(tensor.detach()))
+            slot.content = as_bytes(copy).numpy().tobytes()
+        else:
+            self.large.append(self._room_for(slot).copy_(tensor.detach()))
         return slot
 
     def _room_for(self, slot: _Slot) -> Tensor:
@@ -111,6 +120,7 @@ class _Parcel:
         large: list[Tensor] = []
 
         def tensor_for(slot: _Slot, path: str) -> Tensor:
+            self._devices.setdefault(path, torch.device(slot.device_type))
             if slot.content:
                 return torch.frombuffer(bytearray(slot.content), dtype=slot.dtype).view(slot.shape)
             if slot.content is not None:
@@ -129,18 +139,13 @@ class _Parcel:
         ]
 
 
-def _as_bytes(tensor: Tensor) -> Tensor:
-    """The same memory. Bytes travel on every backend, which not every dtype does."""
-    return (
-        tensor.view(-1).view(torch.uint8) if tensor.numel() else torch.empty(0, dtype=torch.uint8)
-    )
-
-
 def _require_same_structure(world: World, paths: list[set[str]]) -> None:
-    for path in sorted(set.union(*paths) - set.intersection(*paths))[:1]:
+    if unshared := set.union(*paths) - set.intersection(*paths):
+        path = min(unshared)
         has = [path in theirs for theirs in paths]
         raise ValueError(
             f"The ranks' data differ in structure: {path} is a tensor on rank "
             f"{world.ranks[has.index(True)]}, but not on rank {world.ranks[has.index(False)]}. "
-            "Join a list of varying length with torch.cat, and send an empty tensor for no data."
+            "Send an empty tensor for no data. Join a list of varying length with torch.cat or, "
+            "if it has an entry for each sample, use all_gather_in_order."
         )

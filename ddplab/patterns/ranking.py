@@ -7,7 +7,7 @@ million equal scores cost no more than one.
 
     slice 0 < cut 0 < slice 1 < cut 1 < slice 2        five segments, for three ranks
 
-The readable version is GatheredAUROC, in curves.py.
+The plain version is in plain/auroc_by_gather.py.
 """
 
 from collections.abc import Iterator
@@ -108,7 +108,7 @@ def _swap(values: Array, edges: Array, counts: Array, world: World) -> Array:
     incoming = outgoing.new_empty(sum(expects))
     dist.all_to_all_single(incoming, outgoing, expects, sends, group=world.group)
     ours = incoming.cpu().numpy()
-    ours.sort()
+    ours.sort(kind="stable")  # which merges the sorted run that came from each rank
     return ours
 
 

@@ -1,7 +1,8 @@
 """all_reduce from sends and receives, three ways. Each sums `tensor` in place, and returns it.
 
-They are for learning: dist.all_reduce does the same, faster. `check=False` leaves out the first
-exchange, which makes sure that all ranks have one shape and dtype.
+The shortest ring is in plain/ring.py. These are for learning too: dist.all_reduce does the same,
+faster. `check=False` leaves out the first exchange, which makes sure that all ranks have one shape
+and dtype.
 """
 
 import contextlib
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .transport import refuse_sharded, sendable
 from .world import Group, World
 
 
@@ -32,7 +34,7 @@ def ring_steps(flat: Tensor, world: World) -> Iterator[int]:
         outgoing, own = chunks[(me - step) % n], chunks[(me - step - 1) % n]
         incoming = torch.empty_like(own)
         # Both are started before either is waited for. If all sent first, all would wait.
-        calls = [(dist.isend, outgoing, right), (dist.irecv, incoming, left)]
+        calls = [(dist.isend, sendable(outgoing), right), (dist.irecv, sendable(incoming), left)]
         batch = [dist.P2POp(op, t, peer, world.group) for op, t, peer in calls if t.numel()]
         for transfer in dist.batch_isend_irecv(batch) if batch else ():
             transfer.wait()
@@ -51,10 +53,10 @@ def naive_all_reduce(tensor: Tensor, group: Group = None, *, check: bool = True)
             for peer in others:
                 flat += _receive(flat, peer, world)
             for peer in others:
-                dist.send(flat, peer, group=group)
+                dist.send(sendable(flat), peer, group=group)
         else:
-            dist.send(flat, root, group=group)
-            dist.recv(flat, root, group=group)
+            dist.send(sendable(flat), root, group=group)
+            dist.recv(sendable(flat), root, group=group)
     return tensor
 
 
@@ -68,16 +70,16 @@ def tree_all_reduce(tensor: Tensor, group: Group = None, *, check: bool = True) 
         for child in children:
             flat += _receive(flat, child, world)
         if me != 0:
-            dist.send(flat, world.ranks[me - distance], group=group)
-            dist.recv(flat, world.ranks[me - distance], group=group)
+            dist.send(sendable(flat), world.ranks[me - distance], group=group)
+            dist.recv(sendable(flat), world.ranks[me - distance], group=group)
         for child in reversed(children):
-            dist.send(flat, child, group=group)
+            dist.send(sendable(flat), child, group=group)
     return tensor
 
 
 def _receive(like: Tensor, peer: int, world: World) -> Tensor:
     incoming = torch.empty_like(like)
-    dist.recv(incoming, peer, group=world.group)
+    dist.recv(sendable(incoming), peer, group=world.group)
     return incoming
 
 
@@ -87,6 +89,7 @@ def _flat(tensor: Tensor, group: Group, check: bool) -> Iterator[tuple[Tensor, W
     world = World(group)
     if check:
         with world.together() as step:
+            refuse_sharded(tensor)
             step.mine = tensor.dtype, list(tensor.shape)
         world.require_same("the dtype and shape", step.everyones)
     flat = tensor.detach().to(world.device).contiguous().view(-1)

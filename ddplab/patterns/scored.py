@@ -41,7 +41,9 @@ class Scored(Metric):
                 "Give one column for each label, or flatten them."
             )
         scores, labels = scores.reshape(-1, self.columns), labels.reshape(-1, self.columns)
-        if scores.is_complex() or (scores.numel() and scores.max().isnan()):
+        if scores.is_complex() or (
+            scores.numel() and scores.is_floating_point() and scores.max().isnan()
+        ):
             raise ValueError("a score is NaN, or not a real number.")
         for some in labels.split(CHUNK) if labels.dtype != torch.bool else ():
             if (is_bad := some != some.bool()).any():

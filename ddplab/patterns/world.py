@@ -6,19 +6,34 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+from .errors import Problem
 
 Group = dist.ProcessGroup | None  # None is the default group, if there is one
 Value = TypeVar("Value")
 
 
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def name_of(group: Group | str) -> str | None:
+    """A process group cannot be pickled. Its name can, and `World` takes that too."""
+    return group.group_name if isinstance(group, dist.ProcessGroup) else group
+
+
 class World:
     """A group as this process sees it. Without torch.distributed, a world of one."""
 
-    def __init__(self, group: Group = None) -> None:
-        self.group = group
+    def __init__(self, group: Group | str = None) -> None:
+        self.group: Group = None
         self.rank, self.ranks = 0, [0]  # our place in the group; its members' global ranks
         self.device = torch.device("cpu")  # where the backend wants tensors of our own making
-        if dist.is_available() and dist.is_initialized():
+        if is_distributed():
+            if isinstance(group, str):  # Private, but torch has no other way to find it again.
+                group = distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
+            self.group = group
             self.rank = dist.get_rank(group)
             if self.rank < 0:
                 raise ValueError(f"Rank {dist.get_rank()} is not a member of this group.")
@@ -44,13 +59,7 @@ class World:
         return total.to(tensor.device)
 
     def require_same(self, what: str, values: list[Any]) -> None:
-        """Raise unless all ranks' values are equal. They all hold the list, so they all raise."""
-        for rank, value in zip(self.ranks, values, strict=True):
-            if value != values[0]:
-                raise ValueError(
-                    f"The ranks disagree on {what}: "
-                    f"{values[0]} on rank {self.ranks[0]}, but {value} on rank {rank}."
-                )
+        require_same(what, dict(zip(self.ranks, values, strict=True)))
 
     @contextlib.contextmanager
     def together(self) -> Iterator["Step"]:
@@ -64,11 +73,11 @@ class World:
             yield step
         except Exception as caught:
             error = caught
-        problem = None if error is None else describe(error)
+        problem = None if error is None else Problem.of(error)
         shared = self.share((problem, step.mine))
         for rank, (theirs, _) in zip(self.ranks, shared, strict=True):
             if theirs is not None:
-                raise ValueError(f"On rank {rank}: {theirs}") from error
+                raise theirs.as_error(ValueError, f"On rank {rank}") from error
         step.everyones = [value for _, value in shared]
 
 
@@ -77,5 +86,12 @@ class Step:
     everyones: list[Any]
 
 
-def describe(error: BaseException) -> str:
-    return str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
+def require_same(what: str, by_rank: dict[int, Any]) -> None:
+    """Raise unless the ranks' values are equal. All ranks hold them all, so they all raise."""
+    (first, expected), *others = by_rank.items()
+    for rank, value in others:
+        if value != expected:
+            raise ValueError(
+                f"The ranks disagree on {what}: "
+                f"{expected} on rank {first}, but {value} on rank {rank}."
+            )

@@ -52,3 +52,7 @@ def live(status: str, outputs: dict[int, str]) -> str:
 def verdict(message: str, passed: bool, was_run: bool, more_hints: Sequence[str]) -> str:
     template = _templates().get_template("verdict.html")
     return template.render(message=plain(message), passed=passed, was_run=was_run, hints=more_hints)
+
+
+def twin(name: str, facts: dict[str, str], diff: Sequence[str]) -> str:
+    return _templates().get_template("twin.html").render(name=name, facts=facts, diff=diff)

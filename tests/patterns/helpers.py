@@ -4,9 +4,9 @@ import torch.distributed as dist
 import ddplab
 
 
-def on_ranks(program, size=3, *args):
+def on_ranks(program, size=3, *args, **options):
     """The results of a run that must be free of findings."""
-    run = ddplab.launch(program, size, args=args)
+    run = ddplab.launch(program, size, args=args, **options)
     run.assert_clean()
     return run.results
 
@@ -19,7 +19,10 @@ def errors_on_ranks(program, size=3):
             program(rank)
         except Exception as error:
             message = f"{type(error).__name__}: {error}"
+        else:
+            message = None
         dist.barrier()
+        assert message, "it did not raise"
         return message
 
     return on_ranks(guarded, size)

@@ -1,11 +1,15 @@
+import datetime
 import math
 import os
+import re
 import time
+import urllib.error
 
 import pytest
 import torch
 import torch.distributed as dist
 
+import ddplab
 from ddplab import patterns as p
 from tests.patterns.helpers import errors_on_ranks, on_ranks
 
@@ -46,19 +50,39 @@ def test_flags():
     assert on_ranks(program) == [[(False, False), (True, False), (True, True)]] * 3
 
 
-def test_a_checkpoint_is_rank_zeros_and_a_failed_save_keeps_the_last(tmp_path):
-    path = tmp_path / "new" / "last.pt"
+def test_a_patient_group_outlasts_the_timeout_of_the_jobs_own():
+    """The remedy for NCCL's ten minutes, with a gloo group of one second in NCCL's place."""
 
+    def slowly(rank, seconds):
+        jobs_own = dist.new_group()
+        patient = dist.new_group(backend="gloo")
+        for group in (jobs_own, patient):
+            p.any_rank(True, group)
+        jobs_own.set_timeout(datetime.timedelta(seconds=1))
+        assert p.on_rank_zero(lambda: time.sleep(seconds) or 7, patient) == 7
+        with p.rank_zero_first(patient):
+            time.sleep(seconds if rank == 0 else 0)
+        print("the patient group has waited", flush=True)
+        p.on_rank_zero(lambda: time.sleep(600), jobs_own)
+
+    run = ddplab.launch(slowly, 2, args=(1.5,), check=False)
+    assert re.search("has waited.*Timed out waiting 1000ms", run.outputs[1], re.S)
+
+
+@pytest.mark.parametrize("kind", [FileNotFoundError, PermissionError, urllib.error.URLError])
+def test_an_error_of_the_system_keeps_its_type_on_every_rank(kind):
     def program(rank):
-        for epoch in range(5):
-            p.save_checkpoint({"weights": torch.full([100_000], epoch), "by": rank}, path)
-            state = p.load_checkpoint(path)
-            assert state["by"] == 0 and (state["weights"] == epoch).all()
-        with pytest.raises(Exception, match="local object"):
-            p.save_checkpoint(lambda: 0, path)
-        return p.load_checkpoint(path)["weights"][0].item()
+        with pytest.raises(OSError) as first, p.rank_zero_first():
+            throw(kind("no such thing"))
+        with pytest.raises(ValueError, match="On rank 1") as in_a_loader:
+            list(p.in_step(throw(kind("no such thing")) if rank == 1 else 0 for _ in "a"))
+        return first.value, in_a_loader.value  # which must pickle
 
-    assert on_ranks(program) == [4] * 3 and list(path.parent.iterdir()) == [path]
+    for rank, errors in enumerate(on_ranks(program, 2)):
+        assert all(
+            isinstance(e, OSError if kind is urllib.error.URLError else kind) for e in errors
+        )
+        assert isinstance(errors[0], RuntimeError) == (rank != 0) and "no such" in str(errors[0])
 
 
 def test_reduce_dict_goes_by_name_and_weight():
@@ -86,7 +110,7 @@ def first_fails(rank):
         (lambda r: p.any_rank(torch.ones(2 if r == 1 else 1)), "On rank 1: RuntimeError"),
         (lambda r: p.reduce_dict({"a": torch.ones(1 + r)}), "On rank 1"),
         (lambda r: p.reduce_dict({"a": 1}, 1 - r), "weight of 'a' is -1"),
-        (lambda r: p.load_checkpoint("missing.pt"), "FileNotFoundError"),
+        (lambda r: p.token_weight([3, -r]), "On rank 1: counts of tokens"),
         (lambda r: list(p.in_step(1 / (i + r - 2) for i in range(9))), "On rank 2: ZeroDivision"),
     ],
 )
@@ -112,6 +136,11 @@ def everything(rank, group, folder):
     assert list(p.in_step("ab", group)) == ["a", "b"]
     p.save_checkpoint(rank, folder / "c.pt", group)
     assert p.load_checkpoint(folder / "c.pt", group) == 0
+    assert p.token_weight(mine, group) == size / total and not p.should_skip(mine, group)
+    p.save_job({"mine": mine, "all": torch.ones(1)}, folder / "job", group)
+    assert p.resume_job({}, folder / "job", group) == {"mine": mine, "all": 1}
+    for dealer in (p.ShardedStream, p.EvalSampler):
+        assert next(iter(p.on_rank_zero(lambda d=dealer: d(range(9), group), group))) == rank
     for reduce in (p.ring_all_reduce, p.naive_all_reduce, p.tree_all_reduce):
         assert reduce(mine.clone(), group) == total
     for metric in (p.AUROC, p.BinnedAUROC, p.AveragePrecision, p.Accuracy):

@@ -1,9 +1,12 @@
+import copy
+import pickle
 import warnings
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
+import ddplab
 from ddplab import patterns as p
 from tests.patterns.helpers import on_ranks
 
@@ -52,6 +55,24 @@ def test_a_stream_is_sharded_over_ranks_and_workers(workers, method):
         return list(DataLoader(stream, None, num_workers=workers, multiprocessing_context=method))
 
     assert on_ranks(program, 2) == [[0, 2, 4, 6, 8, 10], [1, 3, 5, 7, 9]]
+
+
+@pytest.mark.parametrize("method", [None, "spawn"])
+def test_a_stream_that_another_rank_made_gives_each_rank_its_own_share(method):
+    def program(rank):
+        stream = copy.deepcopy(p.on_rank_zero(lambda: p.ShardedStream(range(6))))
+        workers = {"num_workers": 1, "multiprocessing_context": method} if method else {}
+        return list(DataLoader(stream, None, **workers)), pickle.dumps(stream)
+
+    shares, pickled = zip(*on_ranks(program, 2), strict=True)
+    assert shares == ([0, 2, 4], [1, 3, 5])
+    for workers in (0, 1):  # A process without a group is the only rank.
+        assert list(DataLoader(pickle.loads(pickled[1]), None, num_workers=workers)) == [*range(6)]
+
+
+def test_torchs_own_sampler_from_rank_zero_gets_a_warning():
+    run = ddplab.launch(lambda rank: p.on_rank_zero(lambda: [DistributedSampler(range(6))]), 2)
+    assert "DistributedSampler will read shard 0" in run.outputs[0]
 
 
 @pytest.mark.parametrize("lengths", [(2, 2, 2), (3, 1, 2), (0, 0, 4)])

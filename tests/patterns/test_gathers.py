@@ -8,6 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DistributedSampler
 
+import ddplab
 from ddplab import patterns as p
 from ddplab.testing import assert_same_on_any_world_size
 from tests.patterns.helpers import errors_on_ranks, on_ranks, uneven_shard
@@ -51,7 +52,7 @@ def test_ragged_gathers_deliver_any_data(size):
 
 def test_padded_gather_equals_the_shards(size):
     def program(rank):
-        for seed, dtype in enumerate(DTYPES[:3] * 4):
+        for seed, dtype in enumerate(DTYPES * 2):
             whole = torch.arange(seed * 3).view(seed, 3).to(dtype)
             shards = [
                 whole[uneven_shard(np.random.default_rng(seed), seed, r, size)] for r in range(size)
@@ -74,6 +75,43 @@ def test_dataset_order_is_restored_and_repeats_are_dropped(size, length):
         assert columns["square"].tolist() == [i * i for i in range(length)]
         assert columns["name"] == [f"#{i}" for i in range(length)]
         assert_close(rows, torch.tensor([[i, -i] for i in range(length)]))
+
+
+@pytest.mark.parametrize("length", [0, 1, 7])
+def test_a_list_may_hold_anything_for_each_sample(length):
+    def detected(index):
+        count = [0, 2, 3000][index % 3]  # The last is large, and travels by itself.
+        return {"boxes": torch.full([count, 4], index), "masks": [torch.ones(2)] * index}
+
+    def program(rank):
+        indices = list(p.EvalSampler(range(length)))
+        columns = collections.defaultdict(list)  # which has no keys on a rank without samples
+        for index in indices:
+            columns["boxes"].append(detected(index)["boxes"])
+        samples = p.all_gather_in_order(list(map(detected, indices)), indices)
+        assert_close(samples, list(map(detected, range(length))))
+        boxes = p.all_gather_in_order(columns, indices).get("boxes", [])
+        assert_close(boxes, [sample["boxes"] for sample in samples])
+
+    on_ranks(program, 3)
+
+
+def test_no_call_has_a_dtype_that_nccl_lacks():
+    """torch's NCCLUtils.hpp lists NCCL's dtypes. int16 and the wider unsigned ones are missing."""
+
+    def program(rank):
+        for dtype in (torch.int16, torch.uint16, torch.uint32):
+            mine = torch.full([20_000 + rank], 300 + rank, dtype=dtype)
+            for gather in (p.all_gather_padded, p.all_gather_ragged):
+                assert [(t.dtype, t[-1].item()) for t in gather(mine)] == [
+                    (dtype, 300),
+                    (dtype, 301),
+                ]
+        for reduce in (p.ring_all_reduce, p.naive_all_reduce, p.tree_all_reduce):
+            assert reduce(torch.tensor([300, -1, 2], dtype=torch.int16)).tolist() == [600, -2, 4]
+
+    dtypes = {call.dtype for call in ddplab.launch(program, 2)._report.trace.calls}
+    assert dtypes == {"uint8", "int64"}
 
 
 def test_a_contrastive_loss_gets_one_process_gradients(size):
@@ -127,6 +165,8 @@ def test_a_result_is_a_copy():
         (lambda r: p.all_gather_padded(torch.ones(2, r)), "shape of a row"),
         (lambda r: p.all_gather_padded(torch.ones(2) if r else torch.tensor(1)), "On rank 0"),
         (lambda r: p.all_gather_in_order([5] * r, [r]), "0 values for 1 indices"),
+        (lambda r: p.all_gather_in_order({"ab"[r == 2]: [0]}, [r]), "form of the values"),
+        (lambda r: p.all_gather_in_order([5], [r / 2]), "whole numbers"),
         (lambda r: p.all_gather_with_grad(torch.ones(1, requires_grad=r > 0)), "needs gradients"),
         (lambda r: p.ring_all_reduce(torch.ones(r)), "disagree on the dtype and shape"),
     ],

@@ -128,20 +128,48 @@ def test_update_never_communicates():
 def test_state_survives_ddp_and_bfloat16():
     def program(rank):
         layer = nn.Linear(1, 1)
-        layer.register_buffer("makes_ddp_broadcast", torch.zeros(1))
+        layer.register_buffer("count", torch.zeros(()))
         layer.metrics = nn.ModuleList([p.Mean(), p.BinnedAUROC(2), p.AUROC()])
-        model = nn.parallel.DistributedDataParallel(layer.bfloat16())
-        for _ in range(150 * (1 + rank)):
-            with torch.no_grad():
-                model(one := torch.ones(1, dtype=torch.bfloat16)) if _ < 3 else None
-            layer.metrics[0].update(one * rank)
-            for metric in layer.metrics[1:]:
-                metric.update(one * rank, [rank])
-        return [metric.compute() for metric in layer.metrics], list(layer.state_dict())
+        model, one = nn.parallel.DistributedDataParallel(layer.bfloat16()), torch.ones(1).bfloat16()
+        for _ in range(3):
+            for _ in range(50 * (1 + rank)):
+                layer.count += 1
+                layer.metrics[0].update(one * rank)
+                for metric in layer.metrics[1:]:
+                    metric.update(one * rank, [rank])
+            model(one).backward()  # Only a forward() that follows one with gradients overwrites.
+        return [m.compute() for m in layer.metrics], layer.count, list(layer.state_dict())
 
-    assert_equal(
-        on_ranks(program, 2)[1], ([2 / 3, 1, 1], ["weight", "bias", "makes_ddp_broadcast"])
-    )
+    # The buffer shows what would have become of the metrics: rank 1 has counted to 300.
+    assert_equal(on_ranks(program, 2)[1], ([2 / 3, 1, 1], 150, ["weight", "bias", "count"]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("bins", "low", "high"), [(100, 0, 1), (1000, 0, 1), (90, -0.3, 0.6)])
+def test_a_threshold_admits_the_scores_at_or_above_it(bins, low, high, dtype):
+    scores = (torch.arange(round(100 * low), round(100 * high)).double() / 100).to(dtype)
+    scores, labels = scores.repeat(2), torch.arange(2).repeat_interleave(len(scores))
+    (metric := p.BinnedROC(bins, low, high)).update(scores, labels)
+    _, admitted, thresholds = metric.compute()
+    for compared in (scores, scores.double()):
+        assert_equal(
+            admitted, torch.stack([(compared >= t).double().mean() for t in thresholds.tolist()])
+        )
+    assert len(admitted.unique()) == len(scores.unique()) + 1  # No two decimals share a bin.
+    assert (
+        thresholds[1:].flip(0) - torch.tensor(np.linspace(low, high, bins, False))
+    ).abs().max() < 1e-7
+
+
+def test_bins_that_are_too_narrow_for_float32_stay_apart():
+    (metric := p.BinnedAUROC(10, 1e9, 1e9 + 1)).update([1e9 + 0.15, 1e9 + 0.25], [0, 1])
+    assert metric.compute() == 1
+
+
+def test_large_whole_numbers_are_exact_as_far_as_they_are_accepted():
+    (auroc := p.AUROC()).update(torch.tensor([2**53 - 1, 2**53, 2**60]), [0, 1, 1])
+    (accuracy := p.Accuracy()).update(torch.tensor([2**24 + 1]), torch.tensor([2.0**24]))
+    assert auroc.compute() == 1 and accuracy.compute() == 0
 
 
 @pytest.mark.parametrize("make", ALL)
@@ -190,6 +218,10 @@ def test_ranks_may_hold_different_dtypes_and_infinities():
         (p.AUROC, ([1],), "TypeError"),
         (p.Accuracy, ([0.3, 0.7], [0, 1]), "class indices"),
         (p.MeanAbsoluteError, ([math.nan], [0]), "is NaN"),
+        (p.AUROC, ([2**53, 2**53 + 1], [0, 1]), "beyond 2**53"),
+        (p.ROC, (np.array([2**63 + 1], dtype=np.uint64), [1]), "beyond 2**53"),
+        (p.MeanAbsoluteError, ([-(2**60)], [1 - 2**60]), "beyond 2**53"),
+        (p.Accuracy, ([math.inf], [0]), "class indices"),
         (p.Mean, ([1], [-1]), "not negative"),
         (ALL[-1], ([1], [1, 2]), "differ in length"),
     ],

@@ -1,0 +1,29 @@
+"""Shows a pattern's code."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from . import plain
+
+
+class Source(str):
+    """Python code. It is a string, which a notebook displays in colour."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_markdown_(self) -> str:
+        return f"```python\n{self}```"
+
+
+def source(pattern: Callable[..., Any] | object) -> Source:
+    """A pattern's code. Of a plain one that is its whole file, ready to paste into a cell."""
+    definition: Any = (
+        pattern if inspect.isroutine(pattern) or inspect.isclass(pattern) else type(pattern)
+    )
+    if not definition.__module__.startswith(f"{__package__}."):
+        raise TypeError(f"source takes a pattern, such as plain.mean or AUROC, not {pattern!r}.")
+    if definition.__module__.startswith(plain.__name__):
+        definition = inspect.getmodule(definition)
+    return Source(inspect.getsource(definition))

@@ -1,0 +1,89 @@
+"""Three moves of a training step that go wrong when the ranks' batches differ."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .agreement import votes
+from .nested import leaves, replace
+from .transport import is_dtensor
+from .world import Group, World
+
+
+def token_weight(counts: float | Tensor | Iterable[float | Tensor], group: Group = None) -> float:
+    """The factor that turns summed losses into the mean over all the tokens of one step.
+
+    `counts` are this rank's tokens in each of the step's micro-batches, or their sum. A mean for
+    each micro-batch would give a token of a short one more weight than a token of a long one.
+
+        weight = token_weight([(labels != -100).sum() for _, labels in micro_batches])
+        for inputs, labels in micro_batches:
+            (cross_entropy(model(inputs), labels, reduction="sum") * weight).backward()
+
+    It is the world size over the number of tokens, since DDP and FSDP divide by the world size.
+    """
+    world = World(group)
+    with world.together() as step:
+        each = (
+            counts if isinstance(counts, Iterable) and not isinstance(counts, Tensor) else [counts]
+        )
+        numbers = [torch.as_tensor(count, dtype=torch.float64).sum().item() for count in each]
+        if not all(0 <= number < math.inf for number in numbers):
+            raise ValueError(f"counts of tokens must be finite and not negative, unlike {numbers}.")
+        step.mine = sum(numbers)
+    if not (tokens := sum(step.everyones)):
+        warnings.warn("No rank has a token in this step, so its gradient is zero.", stacklevel=2)
+        return 0.0
+    return float(world.size / tokens)
+
+
+def should_skip(data: Any, group: Group = None) -> bool:
+    """True on every rank if, on any rank, `data` is None or holds a NaN or an infinity.
+
+    forward() and backward() can both be collectives, so ask before the one that you would skip:
+    about the batch before forward(), and about the loss before backward(). It warns of each skip.
+    """
+    world = World(group)
+    is_bad = votes(data is None or not _is_finite(data), world)
+    if ranks := [rank for rank, vote in zip(world.ranks, is_bad, strict=True) if vote]:
+        warnings.warn(f"All ranks skip, for None, NaN or infinity on ranks {ranks}.", stacklevel=2)
+    return bool(ranks)
+
+
+def _is_finite(data: Any) -> bool:
+    tensors = (t.to_local() if is_dtensor(t) else t for t in leaves(data, Tensor).values())
+    others = map(np.asarray, leaves(data, (float, np.floating, np.ndarray)).values())
+    arrays = (array for array in others if np.issubdtype(array.dtype, np.inexact))
+    return all(t.isfinite().all() for t in tensors) and all(np.isfinite(a).all() for a in arrays)
+
+
+def run_even_if_empty(
+    layer: Callable[[Tensor], Any], rows: Tensor | None, stand_in: Tensor
+) -> tuple[Any, Tensor]:
+    """`layer(rows)`, and a zero to add to the loss. Without rows, the output has none either.
+
+    A layer that communicates, such as one that FSDP shards, must run on every rank, forward and
+    backward. So a rank without rows runs it on `stand_in`, an ordinary input whose result is thrown
+    away. Adding the zero to the loss makes backward() pass through the layer.
+
+    For a layer that pools the ranks' rows, as SyncBatchNorm does, give a stand-in of zero rows.
+    If the other ranks' rows need gradients, pass `rows` with length zero, and not None.
+    """
+    if rows is not None and len(rows) > 0:
+        output = layer(rows)
+    else:
+        # Joined to the empty rows, so that backward() goes on to the layers that made them.
+        unwanted = layer(stand_in if rows is None else torch.cat([rows, stand_in]))
+        output = replace(unwanted, Tensor, lambda t, _: t[:0] if t.ndim else _zero_from(t))
+    zeros = [_zero_from(tensor) for tensor in leaves(output, Tensor).values()]
+    return output, sum(zeros, torch.zeros(()))
+
+
+def _zero_from(tensor: Tensor) -> Tensor:
+    """The sum of none of its elements. Unlike `0 * tensor.sum()`, that is never NaN."""
+    return tensor.flatten()[:0].sum()

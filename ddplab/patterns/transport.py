@@ -1,0 +1,57 @@
+"""What can travel to another rank as it is, what must go as bytes, and what must not go at all."""
+
+import pickle
+import types
+import warnings
+from typing import IO, Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DistributedSampler
+
+# Those that both gloo and NCCL take. Neither has int16, for one.
+_COMMON_DTYPES = {
+    *(torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+}
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """The same memory, of a contiguous tensor. Bytes travel on every backend."""
+    if not tensor.numel():
+        return tensor.new_empty(0, dtype=torch.uint8)
+    return tensor.view(-1).view(torch.uint8)
+
+
+def sendable(tensor: Tensor) -> Tensor:
+    """A contiguous tensor or, if a backend would refuse its dtype, its bytes."""
+    return tensor if tensor.dtype in _COMMON_DTYPES else as_bytes(tensor)
+
+
+def is_dtensor(value: object) -> bool:
+    """Told by an attribute, because importing DTensor takes a second."""
+    return isinstance(value, Tensor) and hasattr(value, "placements")
+
+
+def refuse_sharded(value: object) -> None:
+    """A sharded tensor has the shape of the whole, but holds only this rank's part of it."""
+    if is_dtensor(value) or (isinstance(value, Tensor) and hasattr(value, "local_shards")):
+        raise ValueError(
+            f"a {type(value).__name__} holds only one rank's shard. Call .full_tensor() on every "
+            "rank first or, to save a model, pass its state_dict()."
+        )
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """Sees every object, however deep it lies in another."""
+        refuse_sharded(value)
+        if type(value) is DistributedSampler and value.num_replicas > 1:
+            message = f"Every rank that gets this DistributedSampler will read shard {value.rank}."
+            warnings.warn(f"{message} Make one on each rank instead.", stacklevel=1)
+        return NotImplemented  # So pickle it as usual.
+
+
+def save_for_other_ranks(value: object, file: IO[bytes]) -> None:
+    """torch.save, watching for whatever is right only on the rank that made it."""
+    torch.save(value, file, types.SimpleNamespace(__name__="pickle", Pickler=_Pickler))
