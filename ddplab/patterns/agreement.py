@@ -89,19 +89,22 @@ def _portable(error: BaseException, rank: int) -> BaseException:
 
 def any_rank(flag: object, group: Group = None) -> bool:
     """Whether the flag is true on some rank: `if any_rank(loss.isnan()): continue`."""
-    return any(votes(flag, World(group)))
+    return any(votes(lambda: flag, World(group)))
 
 
 def all_ranks(flag: object, group: Group = None) -> bool:
     """Whether the flag is true on every rank: `if all_ranks(is_done): break`."""
-    return all(votes(flag, World(group)))
+    return all(votes(lambda: flag, World(group)))
 
 
-def votes(flag: object, world: World) -> list[bool]:
-    """Every rank's flag, in one all_reduce, which is cheap enough for each step of a loop."""
+def votes(ask: Callable[[], object], world: World) -> list[bool]:
+    """Every rank's answer, in one all_reduce, which is cheap enough for each step of a loop.
+
+    If `ask` raises on any rank, every rank raises.
+    """
     ballot, error = torch.zeros(world.size, dtype=torch.int32), None
     try:
-        ballot[world.rank] = bool(flag)
+        ballot[world.rank] = bool(ask())
     except Exception as caught:
         ballot[world.rank], error = -1, caught
     counted = world.sum(ballot).tolist()

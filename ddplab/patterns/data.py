@@ -89,7 +89,7 @@ def in_step(iterable: Iterable[Item], group: Group = None) -> Iterator[Item]:
     """
     world, upcoming = World(group), _Upcoming(iterable)
     for step in itertools.count():
-        has_item = votes(upcoming, world)
+        has_item = votes(upcoming.fetch, world)
         if not all(has_item):
             if longer := list(itertools.compress(world.ranks, has_item)):
                 message = f"in_step ended after {step} steps, with data unread on ranks {longer}."
@@ -99,12 +99,13 @@ def in_step(iterable: Iterable[Item], group: Group = None) -> Iterator[Item]:
 
 
 class _Upcoming:
-    """True if another item could be fetched. Fetching within the vote shares a loader's error."""
+    """The next item. It is fetched within the vote, so that all ranks get a loader's error."""
 
     def __init__(self, iterable: Iterable[Any]) -> None:
         self._items = itertools.chain(iterable)
         self.item: Any = None
 
-    def __bool__(self) -> bool:
+    def fetch(self) -> bool:
+        """Whether there was one."""
         self.item = next(self._items, self)
         return self.item is not self

@@ -78,10 +78,8 @@ def resume_job(
         step.mine = saved = _latest(Path(folder))
         ranks = torch.load(saved / "rank-0.pt", "cpu", weights_only=False)["ranks"]
         mine = torch.load(saved / f"rank-{world.rank % ranks}.pt", "cpu", weights_only=False)
-        _require_same_parts(parts, mine["parts"])
-        live = {
-            name: _state_of(part) for name, part in parts.items() if isinstance(part, nn.Module)
-        }
+        live = {name: _state_of(part) for name, part in parts.items()}
+        _require_same_parts(live, mine["parts"])
     world.require_same("the last save", step.everyones)
 
     states = load_tensors(mine["parts"], saved, world, live)
@@ -140,11 +138,13 @@ def _metrics(model: nn.Module) -> dict[str, Metric]:
     return {name: m for name, m in _unwrapped(model).named_modules() if isinstance(m, Metric)}
 
 
-def _require_same_parts(parts: Mapping[str, Any], saved: dict[str, Any]) -> None:
+def _require_same_parts(live: dict[str, Any], saved: dict[str, Any]) -> None:
     """A part that is silently left as it is would make another run of this one."""
-    if new := parts.keys() - saved.keys():
+    if new := live.keys() - saved.keys():
         raise ValueError(f"{sorted(new)} were not saved. The saved parts are {sorted(saved)}.")
-    if forgotten := [name for name in saved.keys() - parts.keys() if "value" not in saved[name]]:
+    if changed := [name for name in live if live[name].keys() != saved[name].keys()]:
+        raise ValueError(f"{changed} were another kind of thing when they were saved.")
+    if forgotten := [name for name in saved.keys() - live.keys() if "value" not in saved[name]]:
         warnings.warn(f"{sorted(forgotten)} were saved, but are not resumed.", stacklevel=3)
         for name in forgotten:
             del saved[name]

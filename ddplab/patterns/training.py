@@ -1,8 +1,10 @@
 """Three moves of a training step that go wrong when the ranks' batches differ."""
 
+import dataclasses
 import math
+import os
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -49,17 +51,27 @@ def should_skip(data: Any, group: Group = None) -> bool:
     about the batch before forward(), and about the loss before backward(). It warns of each skip.
     """
     world = World(group)
-    is_bad = votes(data is None or not _is_finite(data), world)
+    is_bad = votes(lambda: data is None or not _is_finite(data), world)
     if ranks := [rank for rank, vote in zip(world.ranks, is_bad, strict=True) if vote]:
         warnings.warn(f"All ranks skip, for None, NaN or infinity on ranks {ranks}.", stacklevel=2)
     return bool(ranks)
 
 
 def _is_finite(data: Any) -> bool:
-    tensors = (t.to_local() if is_dtensor(t) else t for t in leaves(data, Tensor).values())
-    others = map(np.asarray, leaves(data, (float, np.floating, np.ndarray)).values())
-    arrays = (array for array in others if np.issubdtype(array.dtype, np.inexact))
-    return all(t.isfinite().all() for t in tensors) and all(np.isfinite(a).all() for a in arrays)
+    """Raises for what it cannot look into, which might hide a NaN."""
+    if isinstance(data, Tensor):
+        local = data.to_local() if is_dtensor(data) else data  # type: ignore[attr-defined]
+        return bool(local.isfinite().all())
+    if data is None or isinstance(data, str | bytes | int | os.PathLike):
+        return True
+    if isinstance(data, float | np.generic | np.ndarray):
+        array = np.asarray(data)
+        return not np.issubdtype(array.dtype, np.inexact) or bool(np.isfinite(array).all())
+    if dataclasses.is_dataclass(data):
+        return all(_is_finite(getattr(data, field.name)) for field in dataclasses.fields(data))
+    if isinstance(data, Iterable):
+        return all(map(_is_finite, data.values() if isinstance(data, Mapping) else data))
+    raise ValueError(f"should_skip cannot look into a {type(data).__name__}. Pass its tensors.")
 
 
 def run_even_if_empty(
@@ -81,6 +93,8 @@ def run_even_if_empty(
         unwanted = layer(stand_in if rows is None else torch.cat([rows, stand_in]))
         output = replace(unwanted, Tensor, lambda t, _: t[:0] if t.ndim else _zero_from(t))
     zeros = [_zero_from(tensor) for tensor in leaves(output, Tensor).values()]
+    if not zeros:
+        raise TypeError("The layer must return a tensor, or a dict, list or tuple of tensors.")
     return output, sum(zeros, torch.zeros(()))
 
 

@@ -110,7 +110,9 @@ def first_fails(rank):
         (lambda r: p.any_rank(torch.ones(2 if r == 1 else 1)), "On rank 1: RuntimeError"),
         (lambda r: p.reduce_dict({"a": torch.ones(1 + r)}), "On rank 1"),
         (lambda r: p.reduce_dict({"a": 1}, 1 - r), "weight of 'a' is -1"),
+        (lambda r: p.should_skip(object() if r == 1 else 0), "On rank 1: should_skip cannot look"),
         (lambda r: p.token_weight([3, -r]), "On rank 1: counts of tokens"),
+        (lambda r: p.reduce_dict({"a": 1}, math.inf), "weight of 'a' is inf"),
         (lambda r: list(p.in_step(1 / (i + r - 2) for i in range(9))), "On rank 2: ZeroDivision"),
     ],
 )
@@ -167,3 +169,13 @@ def test_everything_works_in_a_subgroup_without_rank_zero(tmp_path):
                 p.any_rank(True, group)
 
     on_ranks(program, 4)
+
+
+def test_rank_zeros_exit_reaches_all_with_its_traceback():
+    def program(rank):
+        with pytest.raises(SystemExit) as caught:
+            p.on_rank_zero(lambda: throw(SystemExit(3)))
+        return caught.value.code, getattr(caught.value, "__notes__", [""])[0]
+
+    _, (code, note) = on_ranks(program, 2)
+    assert code == 3 and note.startswith("Raised on rank 0:") and "in throw" in note

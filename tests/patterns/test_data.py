@@ -15,6 +15,7 @@ def test_the_eval_sampler_gives_each_sample_once(size):
     def program(rank):
         samplers = [p.EvalSampler(range(length)) for length in range(9)]
         assert all(len(sampler) == len(list(sampler)) for sampler in samplers)
+        assert (samplers[0].rank, samplers[0].num_replicas) == (rank, size)
         return list(map(list, samplers))
 
     for length, shards in enumerate(zip(*on_ranks(program, size), strict=True)):

@@ -186,3 +186,24 @@ def test_all_reduces_equal_torchs(size, reduce):
                 assert_close(tensor, expected, rtol=0, atol=1e-9)
 
     on_ranks(program, size)
+
+
+def test_large_tensors_have_arrived_when_a_gather_returns():
+    def program(rank):
+        mine = torch.full([2_000_000 + rank], rank + 1)
+        for gather in (p.all_gather_ragged, p.gather_ragged):
+            for source, part in enumerate(gather(mine) or ()):
+                assert part[-1] == source + 1 and len(part) == 2_000_000 + source
+
+    on_ranks(program)
+
+
+def test_the_gradient_is_the_sum_over_the_ranks_losses():
+    def program(rank):
+        mine = torch.ones(rank, requires_grad=True)
+        (p.all_gather_with_grad(mine).sum() * 10**rank).backward()
+        with torch.set_grad_enabled(rank > 0), pytest.raises(ValueError, match="needs gradients"):
+            p.all_gather_with_grad(mine)
+        return mine.grad.tolist()
+
+    assert on_ranks(program) == [[], [111], [111, 111]]

@@ -141,6 +141,8 @@ def test_what_is_missing_is_told_on_every_rank(tmp_path):
             p.resume_job({"typo": nn.Linear(1, 1)}, tmp_path)
         with pytest.raises(ValueError, match=r"On rank 1.*(.|\n)*size mismatch"):
             p.resume_job({"model": nn.Linear(1, 1 + rank)}, tmp_path)
+        with pytest.raises(ValueError, match="another kind of thing"):
+            p.resume_job({"model": 1}, tmp_path)
         with pytest.warns(UserWarning, match=r"\['model'\] were saved, but are not resumed"):
             p.resume_job({}, tmp_path)
         for part in (DataLoader([1]), [nn.Linear(1, 1)]):
@@ -203,3 +205,10 @@ def test_leaving_the_loop_ends_the_epoch():
 def test_persistent_workers_are_refused():
     with pytest.raises(ValueError, match="persistent_workers=False"):
         p.ResumableLoader(DataLoader([1], num_workers=1, persistent_workers=True))
+
+
+def test_the_loader_leaves_the_models_randomness_alone():
+    torch.manual_seed(0)
+    drawn = [torch.rand(1) for _ in p.ResumableLoader(DataLoader(Augmented(), 8))]
+    torch.manual_seed(0)
+    assert drawn == [torch.rand(1) for _ in range(3)]

@@ -269,3 +269,51 @@ def test_logits_in_a_binned_metric_get_a_warning():
     (metric := p.BinnedAUROC()).update([-3, 4], [0, 1])
     with pytest.warns(UserWarning, match="outside 0.0 to 1.0"):
         assert metric.compute() == 1
+
+
+def test_one_ranks_early_score_outside_the_bins_warns_every_rank():
+    def program(rank):
+        (metric := p.BinnedAUROC()).update([2 * rank], [1])
+        metric.update([0.5], [0])
+        with pytest.warns(UserWarning, match="outside"):
+            metric.compute()
+
+    on_ranks(program, 2)
+
+
+def test_the_first_problem_is_told_until_reset():
+    (metric := p.MeanAbsoluteError()).update(torch.ones(2, 3), torch.ones(3, 2))
+    metric.update([math.nan], [0])
+    with pytest.raises(ValueError, match="differ in shape"):
+        metric.compute()
+    metric.reset()
+    metric.update([3], [1])
+    assert metric.compute() == 2
+
+
+def test_a_value_without_weight_is_left_out_even_if_it_is_nan():
+    (metric := p.Mean()).update([math.nan, 4], [0, 2])
+    assert metric.compute() == 4
+
+
+@pytest.mark.parametrize("make", [p.AUROC, ALL[-1]])
+def test_the_caller_may_reuse_its_tensors(make):
+    scores, labels = torch.tensor([0.0, 1.0]), torch.tensor([False, True])
+    (metric := make()).update(scores, labels)
+    scores.zero_(), labels.zero_()
+    assert metric.compute() == 1
+
+
+def test_ties_may_span_the_chunks_of_a_large_dataset():
+    random = np.random.default_rng(0)
+    scores, labels = random.integers(0, 7, 200_000), random.random(200_000) < 0.9
+    (metric := p.AveragePrecision()).update(scores, labels)
+    assert_equal(metric.compute(), sk.average_precision_score(labels, scores))
+
+
+@pytest.mark.parametrize(
+    "settings", [{"num_labels": 0}, {"average": "micro"}, {"bins": 0}, {"low": 1}]
+)
+def test_bad_settings_are_refused(settings):
+    with pytest.raises(ValueError, match=next(iter(settings))):
+        p.BinnedAUROC(**settings)

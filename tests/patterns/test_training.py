@@ -1,6 +1,8 @@
 """Each pattern of a training step gives one process's gradients, under DDP and under FSDP."""
 
+import collections
 import copy
+import dataclasses
 import math
 import warnings
 
@@ -121,5 +123,12 @@ def test_counts_of_tokens_come_in_any_form():
 def test_what_counts_as_a_bad_batch():
     good = [0, "text", [], {"mask": None, "ids": torch.arange(3)}, torch.empty(0)]
     bad = [None, math.nan, {"a": [torch.tensor([1, -math.inf])]}, (1, math.inf), np.array([np.nan])]
+    nan = torch.tensor(math.nan)
+    bad += [collections.UserDict(x=nan), dataclasses.make_dataclass("Batch", "x")(nan), iter([nan])]
     with warnings.catch_warnings(action="ignore"):
         assert not any(map(p.should_skip, good)) and all(map(p.should_skip, bad))
+
+
+def test_an_output_that_cannot_be_emptied_is_refused():
+    with pytest.raises(TypeError, match="must return a tensor"):
+        p.run_even_if_empty(lambda rows: collections.UserList([rows]), None, torch.ones(1))
