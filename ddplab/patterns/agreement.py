@@ -70,12 +70,9 @@ def on_rank_zero(fn: Callable[[], Result], group: Group = None) -> Result:
         raise error or message[1]
     if world.rank == 0:
         return result
-    return cast(Result, torch.load(io.BytesIO(message[0]), _to_own_gpu, weights_only=False))
-
-
-def _to_own_gpu(storage: Any, location: str) -> Any:
-    """Plain pickle would put every rank's copy on rank zero's GPU."""
-    return storage.cuda() if location.startswith("cuda") else None
+    # Plain pickle would put every rank's copy on rank zero's GPU. "cuda" is the rank's own.
+    to_own_gpu = {f"cuda:{number}": "cuda" for number in range(torch.cuda.device_count())}
+    return cast(Result, torch.load(io.BytesIO(message[0]), to_own_gpu, weights_only=False))
 
 
 def _portable(error: BaseException, rank: int) -> BaseException:

@@ -35,7 +35,7 @@ class Binned(Scored):
     def extra_repr(self) -> str:
         return f"bins={self.bins}, low={self.low}, high={self.high}, {super().extra_repr()}"
 
-    def edges(self) -> Tensor:
+    def _edges(self) -> Tensor:
         """The bins' lower edges, rounded down to numbers that a float32 can hold.
 
         The float32 0.01 is a little below the float64 0.01. With an edge at or below both, they
@@ -58,7 +58,7 @@ class Binned(Scored):
             return
         counts = self.state["counts"].flatten().clone()
         first_bins = torch.arange(self.columns, device=self.device) * self.bins
-        edges = self.edges().to(self.device)
+        edges = self._edges().to(self.device)
         rows = max(CHUNK // self.columns, 1)
         for some, truth in zip(scores.split(rows), labels.split(rows), strict=True):
             cells = self._bins_of(some.double(), edges).add_(first_bins).mul_(2).add_(truth.long())
@@ -81,7 +81,7 @@ class Binned(Scored):
         if world.sum(self.state["outside"]):
             message = f"Some scores lie outside {self.low} to {self.high}, and count as tied there."
             warnings.warn(f"{message} Apply a sigmoid, or set low and high.", stacklevel=4)
-        edges = self.edges().numpy()
+        edges = self._edges().numpy()
         counts = world.sum(self.state["counts"]).cpu().numpy()
         return [Tally(edges, label[:, 1], label[:, 0]) for label in counts]
 

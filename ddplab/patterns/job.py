@@ -55,14 +55,15 @@ def save_job(parts: Mapping[str, Any], folder: str | os.PathLike[str], group: Gr
 
 
 def _make_latest(new: Path) -> None:
-    old = _latest(new.parent) if (new.parent / "latest").exists() else None
+    old = _latest(new.parent)
     write_atomically(new.parent / "latest", lambda file: file.write(new.name.encode()))
     if old and old.parent == new.parent and old.name.startswith("save-"):
         shutil.rmtree(old, ignore_errors=True)
 
 
-def _latest(folder: Path) -> Path:
-    return folder / (folder / "latest").read_text(encoding="utf-8").strip()
+def _latest(folder: Path) -> Path | None:
+    pointer = folder / "latest"
+    return folder / pointer.read_text(encoding="utf-8").strip() if pointer.exists() else None
 
 
 def resume_job(
@@ -76,11 +77,21 @@ def resume_job(
     world = World(group)
     with world.together() as step:
         step.mine = saved = _latest(Path(folder))
+    world.require_same("the last save", step.everyones)
+    if saved is None:
+        raise FileNotFoundError(f"No job has been saved in {folder}.")
+    try:
+        return _resume(parts, saved, world)
+    except FileNotFoundError as error:  # The caller would take it for a first run, and start anew.
+        raise ValueError(f"The save in {saved} is damaged. {error}") from None
+
+
+def _resume(parts: Mapping[str, Any], saved: Path, world: World) -> dict[str, Any]:
+    with world.together():
         ranks = torch.load(saved / "rank-0.pt", "cpu", weights_only=False)["ranks"]
         mine = torch.load(saved / f"rank-{world.rank % ranks}.pt", "cpu", weights_only=False)
         live = {name: _state_of(part) for name, part in parts.items()}
         _require_same_parts(live, mine["parts"])
-    world.require_same("the last save", step.everyones)
 
     states = load_tensors(mine["parts"], saved, world, live)
     with world.together():
@@ -92,7 +103,7 @@ def resume_job(
             f"The job was saved by {ranks} ranks and is resumed by {world.size}. Models and "
             "optimizers are resharded, but the random state is not restored, and the rest of this "
             "epoch may repeat or miss samples.",
-            stacklevel=2,
+            stacklevel=3,
         )
     return restored
 
@@ -145,6 +156,6 @@ def _require_same_parts(live: dict[str, Any], saved: dict[str, Any]) -> None:
     if changed := [name for name in live if live[name].keys() != saved[name].keys()]:
         raise ValueError(f"{changed} were another kind of thing when they were saved.")
     if forgotten := [name for name in saved.keys() - live.keys() if "value" not in saved[name]]:
-        warnings.warn(f"{sorted(forgotten)} were saved, but are not resumed.", stacklevel=3)
+        warnings.warn(f"{sorted(forgotten)} were saved, but are not resumed.", stacklevel=4)
         for name in forgotten:
             del saved[name]

@@ -22,8 +22,12 @@ def replace(data: Any, kind: Kinds, by: Callable[[Any, str], Any], path: str = "
     return data
 
 
-def leaves(data: Any, kind: Kinds) -> dict[str, Any]:
-    """Each leaf of this kind, by its path."""
+def leaves(data: Any, kind: Kinds, path: str = "data") -> dict[str, Any]:
+    """Each leaf of this kind, by the path that `replace` gives it."""
+    if isinstance(data, kind):
+        return {path: data}
     found: dict[str, Any] = {}
-    replace(data, kind, lambda leaf, path: found.setdefault(path, leaf))
+    if isinstance(data, dict | list | tuple):
+        for key, part in data.items() if isinstance(data, dict) else enumerate(data):
+            found |= leaves(part, kind, f"{path}[{key!r}]")
     return found

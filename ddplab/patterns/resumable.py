@@ -61,11 +61,8 @@ class ResumableLoader(Generic[Batch]):
         return {"epoch": self.epoch, "position": self.position, "random": self._at_start}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.epoch, self.position, self._at_start = (
-            state["epoch"],
-            state["position"],
-            state["random"],
-        )
+        self.epoch, self.position = state["epoch"], state["position"]
+        self._at_start = state["random"]
 
     @contextlib.contextmanager
     def _own_randomness(self) -> Iterator[None]:

@@ -99,6 +99,5 @@ def _call_dcp(action: str, tensors: dict[str, Tensor], folder: Path, world: Worl
             )
         except dcp.CheckpointException as failure:  # It is no Exception, so few would catch it.
             place, (error, _) = min(failure.failures.items())
-            raise Problem.of(error).as_error(
-                ValueError, f"On rank {world.ranks[place]}"
-            ) from failure
+            lead = f"On rank {world.ranks[place]}"
+            raise Problem.of(error).as_error(ValueError, lead) from failure

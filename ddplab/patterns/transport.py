@@ -34,11 +34,14 @@ def is_dtensor(value: object) -> bool:
 
 
 def refuse_sharded(value: object) -> None:
-    """A sharded tensor has the shape of the whole, but holds only this rank's part of it."""
+    """A sharded tensor has the shape of the whole, but holds only this rank's part of it.
+
+    A replicated one is refused too: a copy would take this rank's place in the mesh along.
+    """
     if is_dtensor(value) or (isinstance(value, Tensor) and hasattr(value, "local_shards")):
         raise ValueError(
-            f"a {type(value).__name__} holds only one rank's shard. Call .full_tensor() on every "
-            "rank first or, to save a model, pass its state_dict()."
+            f"a {type(value).__name__} is tied to its rank, and may hold only one rank's shard. "
+            "Call .full_tensor() on every rank first or, to save a model, pass its state_dict()."
         )
 
 

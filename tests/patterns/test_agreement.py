@@ -179,3 +179,12 @@ def test_rank_zeros_exit_reaches_all_with_its_traceback():
 
     _, (code, note) = on_ranks(program, 2)
     assert code == 3 and note.startswith("Raised on rank 0:") and "in throw" in note
+
+
+def test_a_tensor_subclass_comes_from_rank_zero():
+    def program(rank):
+        from torch.testing._internal.two_tensor import TwoTensor
+
+        return p.on_rank_zero(lambda: TwoTensor(torch.ones(2), torch.zeros(2))).a.tolist()
+
+    assert ddplab.launch(program).results == [[1, 1], [1, 1]]

@@ -126,11 +126,14 @@ def test_a_shard_is_never_taken_for_the_whole(tmp_path):
         shard = state["0.weight"]
         torch.save(state, tmp_path / f"{rank}.pt")
         assert p.load_checkpoint(tmp_path / f"{rank}.pt")["0.weight"].equal(shard)
+        copies = shard.redistribute(placements=[torch.distributed.tensor.Replicate()])
+        assert copies.to_local().equal(shard.full_tensor())
         (mean := p.Mean()).update(shard)
         for attempt in [
             lambda: p.save_checkpoint(argparse.Namespace(state=state), path),
             lambda: p.load_checkpoint(tmp_path / "0.pt"),
             lambda: p.on_rank_zero(lambda: state),
+            lambda: p.on_rank_zero(lambda: copies),
             lambda: p.all_gather_ragged(state),
             lambda: p.all_gather_padded(shard),
             lambda: p.ring_all_reduce(shard),

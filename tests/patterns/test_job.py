@@ -141,6 +141,8 @@ def test_what_is_missing_is_told_on_every_rank(tmp_path):
             p.resume_job({"typo": nn.Linear(1, 1)}, tmp_path)
         with pytest.raises(ValueError, match=r"On rank 1.*(.|\n)*size mismatch"):
             p.resume_job({"model": nn.Linear(1, 1 + rank)}, tmp_path)
+        with pytest.raises(ValueError, match="disagree on the last save"):
+            p.resume_job({}, tmp_path / "not mounted" if rank else tmp_path)
         with pytest.raises(ValueError, match="another kind of thing"):
             p.resume_job({"model": 1}, tmp_path)
         with pytest.warns(UserWarning, match=r"\['model'\] were saved, but are not resumed"):
@@ -153,9 +155,8 @@ def test_what_is_missing_is_told_on_every_rank(tmp_path):
         p.on_rank_zero(lambda: [path.unlink() for path in tmp_path.rglob("*.distcp")])
         p.resume_job({"model": nn.Linear(1, 1)}, tmp_path)
 
-    assert all(
-        said.startswith("FileNotFoundError: On rank") for said in errors_on_ranks(program, 2)
-    )
+    for said in errors_on_ranks(program, 2):  # Not FileNotFoundError, which means a first run.
+        assert said.startswith("ValueError: The save in") and ".distcp" in said
 
 
 class Shuffled(IterableDataset):
