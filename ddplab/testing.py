@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ddplab._api.launching import launch
+from ddplab._api.run import report_of
 from ddplab._launcher.pickling import why_unpicklable
 from ddplab._trace import words
 from ddplab.show import text
@@ -42,7 +43,7 @@ def assert_same_on_any_world_size(
         if run.status != "ok" or run.findings:
             if size == 1:
                 raise AssertionError(f"It does not even run as one process. {run}")
-            lines.append(f"world size {size}: {text.report(run._report)}")
+            lines.append(f"world size {size}: {text.report(report_of(run))}")
         elif size == 1:
             (expected,) = run.results
         else:
@@ -51,10 +52,13 @@ def assert_same_on_any_world_size(
                 for difference in differences(result, expected, rtol, atol):
                     found.setdefault(difference, []).append(rank)
             lines += [f"world size {size}, {words.ranks(r)}: {what}" for what, r in found.items()]
-            agreeing += [str(size)] * (not found)
+            if not found:
+                agreeing.append(str(size))
     if lines:
-        lines[_MOST_LINES:] = ["..."] * (len(lines) > _MOST_LINES)
-        lines += [f"These world sizes agree: {', '.join(agreeing)}."] * bool(agreeing)
+        if len(lines) > _MOST_LINES:
+            lines[_MOST_LINES:] = ["..."]
+        if agreeing:
+            lines.append(f"These world sizes agree: {', '.join(agreeing)}.")
         raise AssertionError("\n".join(["The result depends on the world size.", *lines]))
 
 
@@ -94,7 +98,7 @@ def _numeric(got: Any, expected: Any, rtol: float, atol: float, path: str) -> It
     if len(wrong := np.argwhere(~np.asarray(same))):
         at = tuple(wrong[0].tolist())
         values = (f"{v[at]:.7g}" if is_inexact else str(v[at]) for v in (got, expected))
-        more = f" (and {len(wrong) - 1} more differ)" * (len(wrong) > 1)
+        more = f" (and {len(wrong) - 1} more differ)" if len(wrong) > 1 else ""
         yield f"{path}{list(at) or ''} is {', not '.join(values)}{more}"
 
 

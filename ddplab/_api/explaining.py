@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 from ddplab._api.run import Run, load
 from ddplab._diagnose import diagnose
-from ddplab._diagnose.logs import diagnose_log
+from ddplab._diagnose.kinds.known_error import diagnose_log
 from ddplab._trace import dumps, recordings
 from ddplab._trace.logs import MOST_RANKS, Log
+from ddplab._trace.report import Report
 from ddplab._trace.trace import Trace
-from ddplab.show.report import Report
 
 PathLike = str | os.PathLike[str]
 _GLANCE = 1 << 16  # bytes at each end of a file
@@ -97,9 +97,10 @@ def _recording(attempts: list[recordings.Attempt]) -> Run:
     trace = recordings.read(attempts[-1])
     status, findings = diagnose(trace)
     if len(attempts) > 1 and any(header.restart for header, _ in attempts[-1].values()):
-        for cause in diagnose(recordings.read(attempts[-2]))[1][:1]:
-            if all(cause.message != finding.message for finding in findings):
-                findings.append(replace(cause, message=f"before the last restart, {cause.message}"))
+        _, earlier = diagnose(recordings.read(attempts[-2]))
+        if earlier and all(earlier[0].message != finding.message for finding in findings):
+            message = f"before the last restart, {earlier[0].message}"
+            findings.append(replace(earlier[0], message=message))
     return Run(Report(status, findings, [""] * len(trace.ranks), trace))
 
 

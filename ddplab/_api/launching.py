@@ -6,15 +6,17 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ddplab._api.run import Run, RunError
+from ddplab._api.run import Run, RunError, announce, report_of
 from ddplab._diagnose import diagnose
 from ddplab._launcher import pickling, prepare, server, system
-from ddplab._launcher.job import STARTS_RANKS, Job, Options
+from ddplab._launcher.job import Job, Options
 from ddplab._launcher.supervisor import supervise
+from ddplab._rehearsal import accelerate
 from ddplab._trace.files import STOPPED
+from ddplab._trace.known_errors import STARTS_RANKS
+from ddplab._trace.report import Report
 from ddplab._trace.words import at_line
 from ddplab.show import live
-from ddplab.show.report import Report
 
 
 def launch(
@@ -52,7 +54,7 @@ def launch(
     options = Options(world_size, timeout, deadline, let_hang, fresh, kinds, backend, device)
     run = run_function(fn, args, options)
     if run.status == "ok" and run.findings:
-        run._announce()
+        announce(run)
     if check and run.status != "ok":
         raise RunError(run)
     return run
@@ -76,11 +78,11 @@ def run_script(argv: Sequence[str], is_module: bool, options: Options, on_cpu: b
     job = prepare.script_job(argv, is_module, options)
     if on_cpu:
         job.on_cpu = True
-        job.environ.update(CUDA_VISIBLE_DEVICES="", ACCELERATE_USE_CPU="true")
+        job.environ.update(accelerate.ON_THE_CPU, CUDA_VISIBLE_DEVICES="")
     run = _run(job, live.InTerminal(is_script=True), lambda _: None)
-    for error in (state.error for state in run._report.trace.ranks):
+    for error in (state.error for state in report_of(run).trace.ranks):
         if error and error.message == STARTS_RANKS:
-            program = shlex.join(["-m"] * is_module + list(argv))
+            program = shlex.join(["-m", *argv] if is_module else argv)
             raise ValueError(
                 f"{argv[0]} starts its own ranks{at_line(error.stack)}, so each of ours would "
                 f"start them all again. Follow it instead:\n"
@@ -107,6 +109,6 @@ def _run(job: Job, progress: live.Quiet, load_result: Callable[[Path], object]) 
     status, findings = diagnose(outcome.trace, job.options.ignore)
     run = Run(Report(status, findings, outcome.outputs, outcome.trace), outcome.results)
     if outcome.trace.cutoff == "interrupt" and job.function:
-        run._announce()
+        announce(run)
         raise KeyboardInterrupt
     return run

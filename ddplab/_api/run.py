@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from ddplab._trace import files
 from ddplab._trace.findings import Finding, Status
+from ddplab._trace.report import Report
 from ddplab.show import notebook, text
-from ddplab.show.report import Report
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -66,7 +66,7 @@ class Run:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the trace, findings and outputs, but not the results, for `ddplab.load`."""
-        files.save(Path(path), self.status, self.findings, self.outputs, self._report.trace)
+        files.save(Path(path), self._report)
 
     def __str__(self) -> str:
         return text.everything(self._report, with_timeline=notebook.shell() is None)
@@ -81,13 +81,19 @@ class Run:
             notebook.show(self._report)
         self._shown_in = None
 
-    def _announce(self) -> None:
-        """Show the run although nobody asked, because it has something to say."""
-        if shell := notebook.shell():
-            notebook.show(self._report)
-            self._shown_in = shell.execution_count
-        else:
-            print(text.report(self._report), file=sys.stderr)
+
+def report_of(run: Run) -> Report:
+    """The data behind a run, for the rest of ddplab. It is no part of the public surface."""
+    return run._report
+
+
+def announce(run: Run) -> None:
+    """Show a run although nobody asked, because it has something to say."""
+    if shell := notebook.shell():
+        notebook.show(run._report)
+        run._shown_in = shell.execution_count
+    else:
+        print(text.report(run._report), file=sys.stderr)
 
 
 class RunError(RuntimeError):
@@ -110,4 +116,4 @@ class RunError(RuntimeError):
 
 def load(path: str | os.PathLike[str]) -> Run:
     """Open what `Run.save` wrote. The file is data: opening it runs no code."""
-    return Run(Report(*files.load(Path(path))))
+    return Run(files.load(Path(path)))

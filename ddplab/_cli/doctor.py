@@ -14,10 +14,11 @@ import psutil
 from packaging.requirements import Requirement
 
 from ddplab._api.launching import launch
+from ddplab._api.run import report_of
 from ddplab._cli.lab import NEEDS_THE_EXTRA
 from ddplab._launcher import system
 from ddplab._launcher.leftovers import rank_processes
-from ddplab.show.report import plain
+from ddplab.show.contents import plain
 
 _GIGABYTES = 2.5  # a kernel and four fresh ranks
 
@@ -53,7 +54,7 @@ def launching() -> str:
     """Check that `python -c "import torch.distributed"` works, and that TMPDIR is writable."""
     start = time.monotonic()
     run = launch(_count_ranks, 2, deadline=120)
-    if run.results != [2, 2] or not all(state.ids for state in run._report.trace.ranks):
+    if run.results != [2, 2] or not all(state.ids for state in report_of(run).trace.ranks):
         raise Problem(f"the call was not recorded. {run.outputs[0].strip()}")
     return f"two ranks met, after {time.monotonic() - start:.1f} s"
 

@@ -8,10 +8,11 @@ from pathlib import Path
 import click
 
 from ddplab._api import explaining
+from ddplab._api.run import report_of
 from ddplab._cli.reporting import PROGRAM, BadInput, file_options, report_and_exit, short_errors
 from ddplab._launcher import prepare, system
 from ddplab._record import startup
-from ddplab.show.report import Report
+from ddplab._trace.report import Report
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -47,8 +48,8 @@ def explain(json_file: Path | None, html_file: Path | None, paths: tuple[str, ..
 
     def make() -> Report:
         if paths != ("-",):
-            return explaining.explain(paths)._report
+            return report_of(explaining.explain(paths))
         text = explaining.as_text(io.BufferedReader(sys.stdin.buffer))  # type: ignore[arg-type]
-        return explaining.explain_logs([text], "The input")._report
+        return report_of(explaining.explain_logs([text], "The input"))
 
     report_and_exit(make, paths, json_file, html_file)

@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 import click
 import msgspec
 
+from ddplab._trace.report import Report
 from ddplab.show import html, text
-from ddplab.show.report import Report
 
 _JSON_FORMAT = 1
 _INTERRUPTED = 130

@@ -6,10 +6,11 @@ from typing import Any
 import click
 
 from ddplab._api.launching import run_script
+from ddplab._api.run import report_of
 from ddplab._cli.reporting import PROGRAM, file_options, report_and_exit
+from ddplab._diagnose.kinds import KINDS
 from ddplab._launcher.job import Options
-from ddplab._trace.findings import KINDS
-from ddplab.show.report import Report
+from ddplab._trace.report import Report
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -37,6 +38,6 @@ def run(
             click.echo(
                 "Rehearsing on the CPU: gloo stands in for NCCL, and no GPU is used.", err=True
             )
-        return run_script(argv, is_module, Options(**options, fresh=True), on_cpu)._report
+        return report_of(run_script(argv, is_module, Options(**options, fresh=True), on_cpu))
 
     report_and_exit(make, argv[:1], json_file, html_file)

@@ -1,17 +1,18 @@
 """A trace in, a status and findings out. Pure functions: no torch, no processes, no clock.
 
 `waits` proves that a run cannot finish. `splits` finds where the ranks' calls stop pairing up,
-and `causes` decides what is to blame for that. `sentences` and `failures` write the findings.
-`silent` finds the bugs that never hang, and `logs` explains a log, which has no trace.
+and `causes` decides what is to blame for that. Each module of `kinds` then writes its findings.
 """
 
-import math
 from collections.abc import Collection
 
-from ddplab._diagnose import failures, sentences, silent, splits, unfinished
+from ddplab._diagnose import splits
 from ddplab._diagnose.causes import cause_of_split, cause_of_waits
-from ddplab._diagnose.waits import is_fallout, stuck_ranks, timed_out
+from ddplab._diagnose.evidence import Evidence
+from ddplab._diagnose.kinds import KINDS
+from ddplab._diagnose.waits import stuck_ranks
 from ddplab._trace.findings import Finding, Status
+from ddplab._trace.standing import is_fallout, timed_out
 from ddplab._trace.trace import Trace
 
 _MOST_FINDINGS = 5
@@ -27,22 +28,22 @@ def diagnose(trace: Trace, ignore: Collection[str] = ()) -> tuple[Status, list[F
     is_explained = any(split.blocks or split.stream.kind == "creations" for split in found)
     if not is_explained and (cause := cause_of_waits(trace, stuck)):
         causes.append(cause)
-    dated = [(cause.time, sentences.explain(trace, cause, status)) for cause in causes]
-    dated += failures.explain(trace, found)
-    findings = [finding for _, finding in sorted(dated, key=lambda pair: pair[0])]
+    evidence = Evidence(trace, status, found, causes)
+    findings = [finding for finding in _findings(evidence) if finding.kind not in ignore]
+    return status, findings[:_MOST_FINDINGS]
 
-    if status == "timeout":
-        findings.append(sentences.stalled(trace))
-    elif status == "failed" and not findings:
-        fallout = failures.explain(trace, [], with_fallout=True)
-        findings += unfinished.vanished(trace) or [finding for _, finding in fallout]
-    elif status != "ok" and not findings:
-        findings.append(unfinished.standing(trace))
-    # Once calls are out of step, what follows says nothing. And a hang is told first.
-    out_of_step = [cause.time for cause in causes if cause.kind != "different-arguments"]
-    findings += silent.find(trace, before=min(out_of_step, default=math.inf))
-    distinct = {finding.message: finding for finding in findings if finding.kind not in ignore}
-    return status, list(distinct.values())[:_MOST_FINDINGS]
+
+def _findings(evidence: Evidence) -> list[Finding]:
+    """Hangs and failures, then silent bugs. Each in the order of time, and each told once."""
+    dated = [pair for kind in KINDS.values() for pair in kind.find(evidence)]
+    loud: dict[object, Finding] = {}
+    silent: dict[object, Finding] = {}
+    for time, finding in sorted(dated, key=lambda pair: pair[0]):
+        if not KINDS[finding.kind].IS_SILENT:
+            loud.setdefault(finding.message, finding)
+        elif time < evidence.out_of_step_since:
+            silent.setdefault((finding.kind, *finding.sites[0].stack), finding)
+    return [*loud.values(), *silent.values()]
 
 
 def _status(trace: Trace, is_stuck: bool) -> Status:

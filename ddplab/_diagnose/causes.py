@@ -3,7 +3,7 @@
 import functools
 from dataclasses import dataclass, field
 
-from ddplab._diagnose.flow import Fork, Steps, has, is_guarded, is_under, share_a_body
+from ddplab._diagnose.flow import CallSites, Fork, has, is_guarded, is_under, share_a_body
 from ddplab._diagnose.splits import Split
 from ddplab._diagnose.waits import Need
 from ddplab._trace.events import Call
@@ -31,10 +31,10 @@ def cause_of_split(trace: Trace, split: Split) -> Cause:
         return cause
     if split.stream.kind == "messages" and split.absent:
         return _unanswered(trace, split)
-    steps = Steps(trace, split.stream)
-    if split.argument and _is_one_call(trace, steps, split):
+    sites = CallSites(trace, split.stream)
+    if split.argument and _is_one_call(trace, sites, split):
         return Cause("different-arguments", split.time, split.calls, argument=split.argument)
-    return _control_flow(trace, steps, standing, split.stream, split.time)
+    return _control_flow(trace, sites, standing, split.stream, split.time)
 
 
 def cause_of_waits(trace: Trace, stuck: dict[int, Need]) -> Cause | None:
@@ -48,25 +48,25 @@ def cause_of_waits(trace: Trace, stuck: dict[int, Need]) -> Cause | None:
         return cause
     # Across groups, a rank may simply have gone past a call that its peer makes. It is a cycle
     # in earnest only if each was going to make the other's call too, in another order.
-    steps = Steps(trace, *(stream for stream in trace.streams if stream.kind == "collectives"))
+    sites = CallSites(trace, *(stream for stream in trace.streams if stream.kind == "collectives"))
     calls = {rank: trace.call(rank, index) for rank, index in indices.items()}
     pairs = [(calls[rank], calls[peer]) for rank, peer in waits_for.items()]
-    if not any(_has_gone_past(steps, calls, peer, rank) for rank, peer in waits_for.items()) and (
+    if not any(_has_gone_past(sites, calls, peer, rank) for rank, peer in waits_for.items()) and (
         any(a.is_p2p or a.stack == b.stack for a, b in pairs)
-        or all(steps.are_alternatives(a, b) and not a.creates_group for a, b in pairs)
+        or all(sites.are_alternatives(a, b) and not a.creates_group for a, b in pairs)
     ):
         return Cause("wait-cycle", time, indices, waits_for=waits_for)
     standing: Standing = {rank: need.call for rank, need in stuck.items()}
-    return _control_flow(trace, steps, standing, None, time)
+    return _control_flow(trace, sites, standing, None, time)
 
 
-def _has_gone_past(steps: Steps, calls: dict[int, Call], rank: int, waiter: int) -> bool:
+def _has_gone_past(sites: CallSites, calls: dict[int, Call], rank: int, waiter: int) -> bool:
     """Whether the rank has made the waiter's collective already, left its loop or skipped it."""
     awaited = calls[waiter]
     if awaited.is_p2p:
         return False
-    fork, made = Fork.between(awaited, calls[rank]), steps.count(rank, steps.of(awaited))
-    if made >= steps.count(waiter, steps.of(awaited)):
+    fork, made = Fork.between(awaited, calls[rank]), sites.count(rank, sites.of(awaited))
+    if made >= sites.count(waiter, sites.of(awaited)):
         return True
     if made and has("loop", fork.mine) and not fork.is_in_shared_loop:
         return True
@@ -108,19 +108,19 @@ def _unanswered_wildcard(trace: Trace, stuck: dict[int, Need]) -> Cause | None:
     return None
 
 
-def _is_one_call(trace: Trace, steps: Steps, split: Split) -> bool:
+def _is_one_call(trace: Trace, sites: CallSites, split: Split) -> bool:
     """Were these calls meant to meet? If not, their arguments are beside the point."""
     calls = [trace.call(rank, index) for rank, index in split.calls.items()]
     if split.stream.kind == "creations":
         return len({call.stack for call in calls}) == 1 and not is_under("branch", calls[0])
-    if split.stream.kind == "messages" or len({steps.of(call) for call in calls}) == 1:
+    if split.stream.kind == "messages" or len({sites.of(call) for call in calls}) == 1:
         return True
     lengths = {len(trace.sequence(split.stream, rank)) for rank in split.calls}
     return len(lengths) == 1 and all(trace.ranks[rank].succeeded for rank in split.calls)
 
 
 def _control_flow(
-    trace: Trace, steps: Steps, standing: Standing, stream: Stream | None, time: float
+    trace: Trace, sites: CallSites, standing: Standing, stream: Stream | None, time: float
 ) -> Cause:
     calls = {rank: index for rank, index in standing.items() if index is not None}
     met = {rank: trace.call(rank, index) for rank, index in calls.items()}
@@ -131,36 +131,36 @@ def _control_flow(
         counts = {rank: int(rank in blamed) for rank in standing}
         return Cause("only-some-ranks", time, blamed, calls, counts)
 
-    parties = list(group_by(standing, lambda r: r in met and steps.of(met[r])).values())
-    rank, index = _earlier_extra_call(trace, steps, standing, parties) or _suspect(
-        trace, steps, calls, [party for party in parties if party[0] in calls]
+    parties = list(group_by(standing, lambda r: r in met and sites.of(met[r])).values())
+    rank, index = _earlier_extra_call(trace, sites, standing, parties) or _suspect(
+        trace, sites, calls, [party for party in parties if party[0] in calls]
     )
     call = trace.call(rank, index)
     time = min(time, trace.ranks[rank].began[index])
     if call.handling and len(parties) > 1 and index != calls[rank]:
         return Cause("rank-failed", time, {rank: index}, calls)
 
-    step = steps.of(call)
+    site = sites.of(call)
     members = [r for r in standing if call.creates_group or r in trace.groups[call.group].ranks]
     # Say passes over the whole run if they differ, and fall back on what does.
     for passes, is_whole_run in ((True, True), (False, True), (False, False)):
         upto = dict.fromkeys(members) if is_whole_run else standing
-        counts = {r: steps.count(r, step, upto[r], passes=passes) for r in members}
-        ever = all(counts[r] or not steps.count(r, step) for r in members)
+        counts = {r: sites.count(r, site, upto[r], passes=passes) for r in members}
+        ever = all(counts[r] or not sites.count(r, site) for r in members)
         if len(set(counts.values())) > 1 and (ever or not passes):
             break
     blamed = {rank: index}
     if index == calls[rank]:
-        blamed = {r: calls[r] for r in met if steps.of(met[r]) == step}
+        blamed = {r: calls[r] for r in met if sites.of(met[r]) == site}
     if set(counts.values()) - {0, max(counts.values())}:
         return Cause("uneven-steps", time, blamed, calls, counts, counts_calls=not passes)
-    if rounds := _silent_passes(trace, steps, call, blamed, members):
+    if rounds := _silent_passes(trace, sites, call, blamed, members):
         return Cause("uneven-steps", time, blamed, calls, rounds)
     return Cause("only-some-ranks", time, blamed, calls, counts)
 
 
 def _silent_passes(
-    trace: Trace, steps: Steps, call: Call, blamed: dict[int, int], members: list[int]
+    trace: Trace, sites: CallSites, call: Call, blamed: dict[int, int], members: list[int]
 ) -> dict[int, int] | None:
     """Count passes through a line that made no call until now, by a neighbour that always does.
 
@@ -168,9 +168,9 @@ def _silent_passes(
     that stopped after one step has passed that line all the same.
     """
     for neighbour in trace.calls:
-        is_other = neighbour.group == call.group and steps.of(neighbour) != steps.of(call)
+        is_other = neighbour.group == call.group and sites.of(neighbour) != sites.of(call)
         if is_other and share_a_body(call, neighbour):
-            counts = {r: steps.count(r, steps.of(neighbour), passes=True) for r in members}
+            counts = {r: sites.count(r, sites.of(neighbour), passes=True) for r in members}
             if neighbour.stack[0].line >= call.stack[0].line and not call.continues:
                 counts |= {rank: counts[rank] + 1 for rank in blamed}  # It is yet to come.
             if 0 < min(counts.values()) < min(counts[rank] for rank in blamed):
@@ -179,9 +179,9 @@ def _silent_passes(
 
 
 def _earlier_extra_call(
-    trace: Trace, steps: Steps, standing: Standing, parties: list[list[int]]
+    trace: Trace, sites: CallSites, standing: Standing, parties: list[list[int]]
 ) -> tuple[int, int] | None:
-    """If a rank is stuck on a step that the others have long passed, find what set it back.
+    """If a rank is stuck on a site that the others have long passed, find what set it back.
 
     An extra all_reduce pairs with the peers' next all_reduce if the shapes happen to agree.
     The rank then runs one call behind, and the hang comes much later, on an innocent line.
@@ -191,27 +191,27 @@ def _earlier_extra_call(
         if index is None or where is None or trace.call(rank, index).is_p2p:
             continue
         stream = where[0]
-        step = steps.of(trace.call(rank, index))
-        mine = steps.count(rank, step, index)
+        site = sites.of(trace.call(rank, index))
+        mine = sites.count(rank, site, index)
         for other, *same in parties:
             is_ahead = (
-                rank not in [other, *same] and steps.count(other, step, standing[other]) >= mine
+                rank not in [other, *same] and sites.count(other, site, standing[other]) >= mine
             )
-            if is_ahead and (extra := _walk_back(trace, steps, stream, rank, index, other)):
+            if is_ahead and (extra := _walk_back(trace, sites, stream, rank, index, other)):
                 return extra
     return None
 
 
 def _walk_back(
-    trace: Trace, steps: Steps, stream: Stream, rank: int, index: int, other: int
+    trace: Trace, sites: CallSites, stream: Stream, rank: int, index: int, other: int
 ) -> tuple[int, int] | None:
     """Line the stuck call up with its true partner, and go back until the two ranks part."""
-    step_of = functools.cache(lambda call_id: steps.of(trace.calls[call_id]))
+    site_of = functools.cache(lambda call_id: sites.of(trace.calls[call_id]))
     mine, theirs = trace.sequence(stream, rank), trace.sequence(stream, other)
-    a = [step_of(trace.ranks[rank].ids[i]) for i in mine if i <= index]
-    b = [step_of(trace.ranks[other].ids[i]) for i in theirs[: len(a)]]
-    surplus = {step for step in set(a) if a.count(step) > b.count(step)}
-    partners = (position for position, step in enumerate(b) if step == a[-1])
+    a = [site_of(trace.ranks[rank].ids[i]) for i in mine if i <= index]
+    b = [site_of(trace.ranks[other].ids[i]) for i in theirs[: len(a)]]
+    surplus = {site for site in set(a) if a.count(site) > b.count(site)}
+    partners = (position for position, site in enumerate(b) if site == a[-1])
     wanted = a.count(a[-1])
     partner = next((position for n, position in enumerate(partners, 1) if n == wanted), None)
     if partner is None:
@@ -225,7 +225,7 @@ def _walk_back(
 
 
 def _suspect(
-    trace: Trace, steps: Steps, calls: dict[int, int], parties: list[list[int]]
+    trace: Trace, sites: CallSites, calls: dict[int, int], parties: list[list[int]]
 ) -> tuple[int, int]:
     """Of the calls that met, the one that should not be there."""
 
@@ -235,7 +235,7 @@ def _suspect(
     def suspicion(party: list[int], other: list[int]) -> tuple[bool, ...]:
         call, rival = call_of(party), call_of(other)
         fork = Fork.between(call, rival)
-        is_familiar = steps.count(other[0], steps.of(call), calls[other[0]]) > 0
+        is_familiar = sites.count(other[0], sites.of(call), calls[other[0]]) > 0
         # The other rank has left a loop in which this one still goes round. Unless its call is
         # conditional and this rank has been past it, on the way to the next round of an outer loop.
         is_looping = is_familiar and (has("loop", fork.mine) or not fork.is_in_shared_loop)

@@ -10,10 +10,10 @@ from ddplab._diagnose.splits import unlike_meetings
 from ddplab._trace.events import Block, Call
 from ddplab._trace.trace import Stream, Trace
 
-Step = Hashable
+CallSite = Hashable
 
 
-def line_of(call: Call) -> Step:
+def line_of(call: Call) -> CallSite:
     """Calls are "the same line" if all of the user's frames agree, whatever the shapes."""
     return call.stack, call.op, call.name, "" if call.creates_group else call.group
 
@@ -72,7 +72,7 @@ def is_under(kind: str, call: Call) -> bool:
 
 def _arms(trace: Trace) -> Iterator[list[Call]]:
     """Calls of one kind, each alone in its arm of one branch, whether or not they have met."""
-    branches: dict[object, dict[int, dict[Step, Call]]] = {}
+    branches: dict[object, dict[int, dict[CallSite, Call]]] = {}
     for call in trace.calls:
         if not call.is_p2p and is_under("branch", call):
             *around, arm = call.blocks[0]
@@ -83,8 +83,8 @@ def _arms(trace: Trace) -> Iterator[list[Call]]:
             yield [call for lines in arms.values() for call in lines.values()]
 
 
-class Steps:
-    """Counts passes through lines. Lines that stand in for each other count as one step.
+class CallSites:
+    """Counts passes through lines. Lines that stand in for each other count as one site.
 
     A rank that adds zeros from another branch, or receives a broadcast on another line than
     the root's, does take part. Counted by line, it would seem to be behind for ever after.
@@ -92,9 +92,9 @@ class Steps:
 
     def __init__(self, trace: Trace, *streams: Stream) -> None:
         self._trace = trace
-        self._lines: dict[int, set[Step]] = {}
+        self._lines: dict[int, set[CallSite]] = {}
         self._counts: dict[tuple[int, int | None], Counter[int]] = {}
-        self._merged: dict[Step, Step] = {}
+        self._merged: dict[CallSite, CallSite] = {}
         meetings = (meeting for stream in streams for meeting in unlike_meetings(trace, stream))
         met = ([trace.calls[call_id] for call_id in set(ids.values())] for _, ids in meetings)
         for first, *others in itertools.chain(_arms(trace), met):
@@ -102,11 +102,11 @@ class Steps:
                 if self.of(first) != self.of(other) and self.stand_in(first, other):
                     self._merged[self.of(other)] = self.of(first)
 
-    def of(self, call: Call) -> Step:
-        step = line_of(call)
-        while step in self._merged:
-            step = self._merged[step]
-        return step
+    def of(self, call: Call) -> CallSite:
+        site = line_of(call)
+        while site in self._merged:
+            site = self._merged[site]
+        return site
 
     def stand_in(self, a: Call, b: Call) -> bool:
         """Whether the two are one call, written once for some ranks and again for others."""
@@ -124,15 +124,17 @@ class Steps:
         both = {line_of(a), line_of(b)}
         return not any(both <= self._lines_of(rank) for rank in range(len(self._trace.ranks)))
 
-    def count(self, rank: int, step: Step, upto: int | None = None, *, passes: bool = False) -> int:
-        """The rank's calls at a step, up to and with call number `upto`; or only its passes."""
+    def count(
+        self, rank: int, site: CallSite, upto: int | None = None, *, passes: bool = False
+    ) -> int:
+        """The rank's calls at a site, up to and with call number `upto`; or only its passes."""
         if (rank, upto) not in self._counts:
             ids = self._trace.ranks[rank].ids
             self._counts[rank, upto] = Counter(ids if upto is None else ids[: upto + 1])
         calls = ((self._trace.calls[call_id], n) for call_id, n in self._counts[rank, upto].items())
-        return sum(n for c, n in calls if self.of(c) == step and not (passes and c.continues))
+        return sum(n for c, n in calls if self.of(c) == site and not (passes and c.continues))
 
-    def _lines_of(self, rank: int) -> set[Step]:
+    def _lines_of(self, rank: int) -> set[CallSite]:
         if rank not in self._lines:
             ids = set(self._trace.ranks[rank].ids)
             self._lines[rank] = {line_of(self._trace.calls[call_id]) for call_id in ids}

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from ddplab._diagnose.waits import is_fallout, open_waits
 from ddplab._trace import words
 from ddplab._trace.events import Stack
 from ddplab._trace.findings import Site
+from ddplab._trace.standing import is_fallout, open_waits, rank_state
 from ddplab._trace.trace import Trace, Waiting
 
 
@@ -36,12 +36,10 @@ class Sites:
     def with_endings(self) -> "Sites":
         """Add every rank's last call, and where it stood if that was elsewhere."""
         for rank, state in enumerate(self._trace.ranks):
-            waits = open_waits(state, final=True)
-            if self._trace.is_recording:  # The file does not say whether it still runs.
-                self.place([rank] * (state.started is None), (), "no file")
-            elif not waits and not state.is_over and rank not in self._placed:
-                what = "still starting" if state.started is None else "still running"
-                self.place([rank], state.stood, what)
+            waits, now = open_waits(state, final=True), rank_state(self._trace, rank)
+            is_running = now.kind == "running" and not self._trace.is_recording
+            if (is_running or now.kind == "absent") and rank not in self._placed:
+                self.place([rank], now.stack, now.what)
             for waiting in waits:
                 if not any((rank, index) in self._shown for index in waiting.calls):
                     self.calls({rank: waiting.calls[0]})

@@ -1,14 +1,10 @@
 """The proof of a hang: which ranks wait for something that can never happen."""
 
-import re
 from typing import NamedTuple
 
 from ddplab._diagnose.agreement import can_meet
-from ddplab._trace.events import MAIN_THREAD
-from ddplab._trace.trace import Rank, Stream, Trace, Waiting
-
-_TIMEOUT = re.compile(r"timed out|wait timeout|failed to pass monitoredBarrier", re.IGNORECASE)
-_PEER_GONE = re.compile(r"connection (was |likely )*(closed|reset)|broken pipe|pair closure", re.I)
+from ddplab._trace.standing import open_waits
+from ddplab._trace.trace import Stream, Trace, Waiting
 
 
 class Need(NamedTuple):
@@ -26,31 +22,6 @@ class Need(NamedTuple):
 
 
 Known = dict[tuple[Stream, int], Need]
-
-
-def timed_out(state: Rank) -> bool:
-    """The rank raised the backend's own timeout."""
-    return _backend_said(state, _TIMEOUT)
-
-
-def is_fallout(state: Rank) -> bool:
-    """The rank raised only because its peers did not answer."""
-    return timed_out(state) or _backend_said(state, _PEER_GONE)
-
-
-def _backend_said(state: Rank, pattern: re.Pattern[str]) -> bool:
-    if state.error is None or not pattern.search(state.error.message):
-        return False
-    return state.broken is not None or "/gloo/" in state.error.message.replace("\\", "/")
-
-
-def open_waits(state: Rank, *, final: bool) -> list[Waiting]:
-    """The waits that keep a rank from finishing. At the end, one that it gave up on counts."""
-    if final and is_fallout(state):
-        return [state.broken or Waiting((len(state.ids) - 1,), 0.0)] if state.ids else []
-    if state.is_over:
-        return []
-    return [state.waits[t] for t in (MAIN_THREAD, *state.helpers) if t in state.waits]
 
 
 def needs(trace: Trace, rank: int, waiting: Waiting, known: Known) -> list[Need]:

@@ -7,12 +7,11 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ddplab._diagnose.kinds import KINDS
 from ddplab._launcher import system
 from ddplab._record.sources import Sources
-from ddplab._trace.findings import KINDS
 
 MOST_RANKS = 64
-STARTS_RANKS = "This script starts ranks of its own."
 START_UP = 300.0  # seconds that ranks get to start and find each other, whatever the timeout
 
 

@@ -12,7 +12,8 @@ from typing import Any
 
 from ddplab._launcher import pickling
 from ddplab._launcher.job import Job, Options
-from ddplab._record.sources import PACKAGE, Sources
+from ddplab._record.sources import Sources
+from ddplab._trace.user_files import PACKAGE
 
 
 def function_job(

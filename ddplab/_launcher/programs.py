@@ -2,21 +2,24 @@
 
 import builtins
 import os
-import runpy
 import sys
 import time
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import ModuleType
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from ddplab._launcher import frameworks, pickling, rehearsal
+from ddplab._launcher import pickling
 from ddplab._launcher.job import Job
+from ddplab._record import private
 from ddplab._record.groups import Groups
+from ddplab._record.patching import patch
 from ddplab._record.recorder import Recorder
 from ddplab._record.sources import Sources
+from ddplab._rehearsal import devices, lightning, spawning
 from ddplab._trace.events import Started
 
 
@@ -39,12 +42,13 @@ def run_function(job: Job, data: bytes, result: Path, recorder: Recorder, groups
 
 def run_script(job: Job) -> None:
     """As `python script.py` or `python -m module` would."""
-    frameworks.install(job.on_cpu)
+    spawning.refuse()
+    lightning.fit_devices(job.on_cpu)
     if job.on_cpu:
-        rehearsal.install(job.sources)
+        devices.map_to_the_cpu(job.sources)
     main = _new_main()
     if job.is_module:
-        runpy._run_module_as_main(job.argv[0])  # type: ignore[attr-defined]
+        private.get(private.RUN_MODULE)(job.argv[0])
         return
     path = os.path.abspath(job.argv[0])
     main.__file__, main.__loader__ = path, SourceFileLoader("__main__", path)
@@ -59,12 +63,10 @@ def _new_main() -> ModuleType:
 
 def _skip_cached_bytecode(sources: Sources) -> None:
     """Python misses an edit that keeps a file's size and falls in the same second."""
-    cached = SourceFileLoader.get_code
 
-    def get_code(self: SourceFileLoader, fullname: str) -> CodeType | None:
+    @patch("importlib.machinery:SourceFileLoader.get_code")
+    def get_code(cached: Any, self: SourceFileLoader, fullname: str) -> Any:
         path = self.get_filename(fullname)
         if sources.is_users(path):
             return self.source_to_code(self.get_data(path), path)
         return cached(self, fullname)
-
-    SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]

@@ -1,13 +1,11 @@
 """A rank's life: take on the launch's surroundings, record, run the program, and linger."""
 
 import _thread
-import atexit
 import contextlib
 import faulthandler
 import gc
 import importlib
 import io
-import multiprocessing
 import os
 import pickle
 import random
@@ -17,17 +15,17 @@ import time
 import traceback
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
 from ddplab._launcher import programs, rendezvous, system
 from ddplab._launcher.job import Folder, Job
-from ddplab._record import hooks
+from ddplab._record import hooks, private
 from ddplab._record.recorder import Recorder
-from ddplab._record.sources import PACKAGE, Sources
+from ddplab._record.sources import Sources
 from ddplab._trace.events import Finished, Raised, Started
+from ddplab._trace.user_files import PACKAGE
 
 _BACKEND_MARGIN = 10.0  # seconds by which our own timeout comes before the backend's
 _OUR_FRAMES = (PACKAGE + "_", PACKAGE + "course")  # The patterns and twins are for reading.
@@ -77,11 +75,11 @@ def _live(job: Job, folder: Folder, rank: int) -> None:
         sys.exit()
 
     # What the interpreter does at exit, but we stay, so that peers who wait for us really block.
-    threading._shutdown()  # type: ignore[attr-defined]
-    atexit._run_exitfuncs()
+    private.get(private.JOIN_THREADS)()
+    private.get(private.RUN_EXIT_HANDLERS)()
     _each_file("flush")
     recorder.write(Finished(time.time()))
-    recorder.is_on = False
+    recorder.stop()
     run_is_over.acquire()
 
 
@@ -96,8 +94,7 @@ def _take_on_surroundings(job: Job, folder: Folder, rank: int) -> None:
         raw = io.FileIO(number, "w", closefd=False)
         setattr(sys, name, io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True))
     # DataLoader workers make sockets in multiprocessing's temporary folder. Have them in ours.
-    process: Any = multiprocessing.current_process()
-    process._config["tempdir"] = str(folder.path)
+    private.get(private.PROCESS_CONFIG)["tempdir"] = str(folder.path)
     stacks = os.open(folder.stack(rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     faulthandler.enable(stacks, all_threads=True)
     system.dump_stack_on_request(stacks)

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
-from ddplab._diagnose.waits import is_fallout, open_waits, stuck_ranks, timed_out
+from ddplab._diagnose.waits import stuck_ranks
 from ddplab._launcher.job import START_UP, Options
+from ddplab._trace.standing import is_fallout, open_waits, timed_out
 from ddplab._trace.trace import Cutoff, Trace
 
 _QUIET = 0.05  # seconds without news before the trace is taken to be where the ranks are

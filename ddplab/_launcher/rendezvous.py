@@ -1,6 +1,5 @@
 """How ranks find each other: a store on a free loopback port, and torchrun's variables."""
 
-import importlib
 import itertools
 import os
 import socket
@@ -12,6 +11,8 @@ import torch.distributed as dist
 
 from ddplab._launcher import system
 from ddplab._launcher.job import START_UP, Folder
+from ddplab._record import private
+from ddplab._record.patching import patch
 
 HOST = "127.0.0.1"
 _servers: list[dist.Store] = []
@@ -41,15 +42,12 @@ def set_up(folder: Folder, rank: int, world_size: int) -> None:
 
     attempts = itertools.count()
 
+    @patch(private.CREATE_STORE)
     def connect(*_: Any, **__: Any) -> dist.Store:
         # Whatever address the program names, it gets our store, so no two runs clash over a
         # port. Each default group has its own keys: a second must not read the first one's.
         store = dist.TCPStore(HOST, port, is_master=False, timeout=timedelta(seconds=START_UP))
         return dist.PrefixStore(f"ddplab/{next(attempts)}", store)
-
-    # Private, and behind both env:// and tcp://. A function of the same name hides the module.
-    module: Any = importlib.import_module("torch.distributed.rendezvous")
-    module._create_c10d_store = connect
 
 
 def _serve(folder: Folder) -> int:

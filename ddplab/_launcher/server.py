@@ -15,10 +15,10 @@ import socket
 import subprocess
 import sys
 import threading
-import weakref
 
 from ddplab._launcher import keeper, system
 from ddplab._launcher.job import environment
+from ddplab._record import private
 
 # torch._dynamo, because the first optimizer would import it, which takes seconds.
 _PRELOAD = ("torch", "torch._dynamo", "numpy.random", "ddplab._launcher.rank")
@@ -108,7 +108,7 @@ def main(owner: str) -> None:
     os.environ.clear()
     os.environ.update(before)
     # A rank runs the exit handlers. Taking torch's operator tables apart there is wasted time.
-    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+    for finalizer in list(private.get(private.FINALIZERS)):
         finalizer.atexit = False
     gc.freeze()  # Or each rank's collector would walk, and so copy, all that is loaded.
     gc.enable()

@@ -10,9 +10,11 @@ from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
-from torch.distributed import distributed_c10d as c10d
 
-from ddplab._record.recorder import Arguments, Recorder
+from ddplab._record import private
+from ddplab._record.operators import Arguments
+from ddplab._record.patching import patch
+from ddplab._record.recorder import Recorder
 from ddplab._trace.events import Group
 
 
@@ -42,18 +44,14 @@ class Groups:
         return group
 
     def install(self) -> None:
-        # Private, but init_process_group and new_group both end in it, however they were imported.
-        original = c10d._new_process_group_helper
-        signature = inspect.signature(original)
+        signature = inspect.signature(private.get(private.CREATE_GROUP))
 
-        @functools.wraps(original)
-        def helper(*args: Any, **kwargs: Any) -> Any:
+        @patch(private.CREATE_GROUP)
+        def create(original: Any, /, *args: Any, **kwargs: Any) -> Any:
             given = signature.bind(*args, **kwargs).arguments
             if not self._recorder.is_on and self.on_new_rank and not given["global_ranks_in_group"]:
                 self.on_new_rank(given["group_rank"], given["group_size"], given["store"])
             return self._create(original, given) if self._recorder.is_on else original(**given)
-
-        c10d._new_process_group_helper = helper
 
     def _create(self, original: Any, given: dict[str, Any]) -> Any:
         name, ranks = given["group_name"], given["global_ranks_in_group"]
@@ -63,10 +61,12 @@ class Groups:
             group = self._declare(name, range(given["group_size"]), "")
             self._world = group.name
         else:  # With use_local_synchronization the name is a hash, and only members take part.
-            is_counted = name == str(c10d._world.group_count - 1)
+            is_counted = name == str(private.get(private.WORLD).group_count - 1)
             group = self._declare(name, ranks, self._world if is_counted else "")
 
-        has_no_timeout = given.get("timeout") == c10d._get_default_timeout(given["backend"])
+        has_no_timeout = given.get("timeout") == private.get(private.DEFAULT_TIMEOUT)(
+            given["backend"]
+        )
         timeout = self._timeout if has_no_timeout else None
         if timeout and not is_default:  # Waiting for the default group is start-up.
             given["timeout"] = timeout
@@ -76,9 +76,11 @@ class Groups:
         else:
             op = "init_process_group" if is_default else "new_group"
             place, continues = self._recorder.place(sys._getframe(), in_backward=False)
-            thread = self._recorder.thread()
+            thread = self._recorder.threads.current()
             arguments = Arguments(op, group.name)
-            self._recorder.begin(arguments, place, place.name, continues, thread, blocks=True)
+            self._recorder.begin(
+                arguments, place, (place.origin, place.via), continues, thread, blocks=True
+            )
             handle, store = self._recorder.until_done(thread, create)
 
         if isinstance(handle, dist.ProcessGroup):

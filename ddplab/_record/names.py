@@ -5,23 +5,36 @@ import functools
 import inspect
 import sys
 from collections import Counter
-from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
-from ddplab._record.places import HOOKS, PLAIN, Place
+from ddplab._record.observers import Made, Observer
+from ddplab._record.operators import MIXING
+from ddplab._record.origins import HOOKS, PLAIN
+from ddplab._record.places import Place
+from ddplab._record.recorder import Recorder
+from ddplab._record.sources import printable
+from ddplab._trace import events as ev
 
 _LONGEST = 80
 # For each place: its first calls, and from then on a few in a row, now and then.
 _FIRST, _ROW, _EVERY = 256, 64, 8192
 
 
-class NameReader:
-    def __init__(self, disguise: Callable[[str], str]) -> None:
-        self._disguise = disguise
+class Names(Observer):
+    sees = "the order of names"
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._disguise = ev.hashed if recorder.is_standalone else printable
         self._counts: Counter[int] = Counter()
 
-    def read(self, place: Place, frame: FrameType | None) -> dict[str, str] | None:
+    def on_call(self, call: Made) -> None:
+        is_mixing = call.op in MIXING and not (call.in_backward or call.place.waited_in_cpp)
+        if is_mixing and (values := self._read(call.place, call.frame)):
+            self._recorder.write(ev.Names(call.number, values))
+
+    def _read(self, place: Place, frame: FrameType | None) -> dict[str, str] | None:
         count = self._counts[place.number] = self._counts[place.number] + 1
         if count > _FIRST and (count - 1) % _EVERY >= _ROW:
             return None

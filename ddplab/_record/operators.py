@@ -1,8 +1,16 @@
 """How to read the arguments of each operator that torch.distributed dispatches."""
 
+import inspect
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
+
+from ddplab._trace.events import Group
+
+_ALL_REDUCE, _KIND = inspect.unwrap(dist.all_reduce).__code__, dist.ReduceOp.RedOpType
+_NO_TIMEOUT_MS = 30 * 60 * 1000  # what torch passes where the program gave none
 
 
 class Operator(NamedTuple):
@@ -41,9 +49,65 @@ IN_PLACE = ("all_reduce", "broadcast", "reduce", "scatter")
 # These mix what the ranks give, so it matters that all give the same thing in the same turn.
 MIXING = ("all_reduce", "all_gather", "all_gather_into_tensor", "reduce_scatter_tensor")
 
-REDUCE_OPS = {
-    op.value: name for name, op in torch.distributed.ReduceOp.RedOpType.__members__.items()
-}
+REDUCE_OPS = {op.value: name for name, op in _KIND.__members__.items()}
+
+
+class Arguments(NamedTuple):
+    """A call's arguments as they come, cheap to hash. `Call` is made from them once."""
+
+    op: str
+    group: str
+    dtype: Any = None
+    shape: tuple[int, ...] = ()
+    peer: int | None = None
+    reduce: int | None = None
+    tag: int = 0
+    sends: tuple[int, ...] = ()
+    expects: tuple[int, ...] = ()
+    bounded: bool = False
+    has_gaps: bool = False
+
+
+def arguments_of(
+    operator: Operator,
+    given: dict[str, Any],
+    group: Group,
+    reduce_ops: dict[object, int],
+    caller: FrameType | None,
+) -> Arguments:
+    """`reduce_ops` remembers the op of a gradient bucket, which is slow to ask torch for."""
+    dtype, shape = dtype_and_shape(given[operator.tensor]) if operator.tensor else (None, ())
+    peer = given.get("root_rank", given.get("dst", given.get("src")))
+    reduce = given.get("reduce_op")
+    if reduce is not None:
+        bucket = group.name, shape
+        if bucket not in reduce_ops:
+            reduce_ops[bucket] = _op_of(reduce, caller)
+        reduce = reduce_ops[bucket]
+    members = len(group.ranks)
+    return Arguments(
+        operator.op,
+        group.name,
+        dtype,
+        shape,
+        group.ranks[peer] if peer is not None and 0 <= peer < members else peer,
+        reduce,
+        given.get("tag", 0),
+        pieces(given, operator.sends, members),
+        pieces(given, operator.expects, members),
+        0 < given.get("timeout", 0) < _NO_TIMEOUT_MS,
+        operator.op in IN_PLACE and any(map(has_gaps, given[operator.tensor or ""])),
+    )
+
+
+def _op_of(boxed: Any, caller: FrameType | None) -> int:
+    """Asking torch is slow. The usual caller knows it too."""
+    if caller and caller.f_code is _ALL_REDUCE and type(op := caller.f_locals["op"]) is _KIND:
+        return int(op.value)
+    try:
+        return int(boxed.op())
+    except AttributeError:  # Torch 2.9 cannot say, so only all_reduce's ops are compared there.
+        return int(_KIND.__members__["SUM"].value)
 
 
 def dtype_and_shape(value: torch.Tensor | list[torch.Tensor]) -> tuple[Any, tuple[int, ...]]:

@@ -3,20 +3,13 @@
 import ast
 import functools
 import linecache
-import os
-import sysconfig
 import traceback
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from ddplab._trace.events import Block, Error, Frame, Stack
-
-PACKAGE = str(Path(__file__).parent.parent) + os.sep
-_GENERATED = ("<frozen ", "<eval_with_key>", "<string>")  # The last also starts a rank.
-_LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, PACKAGE, *_GENERATED)
-_LIBRARY_FOLDERS = ("site-packages", "dist-packages", "torchinductor_")
+from ddplab._trace.user_files import is_user_file
 
 Position = tuple[int, int]  # line, column
 
@@ -35,7 +28,7 @@ class Sources:
             linecache.cache[file] = (sum(map(len, lines)), None, lines, file)
 
     def is_users(self, file: str) -> bool:
-        return file.startswith((*self.own, PACKAGE + "broken" + os.sep)) or not _is_library(file)
+        return is_user_file(file, self.own)
 
     def stack(self, places: Iterable[tuple[str, int, str]]) -> Stack:
         """The user's frames among (file, line, function)."""
@@ -63,11 +56,6 @@ class Sources:
 def printable(text: str) -> str:
     """Without the lone surrogates of undecodable file names, which JSON cannot hold."""
     return text.encode(errors="backslashreplace").decode()
-
-
-@functools.cache
-def _is_library(file: str) -> bool:
-    return file.startswith(_LIBRARIES) or any(os.sep + name in file for name in _LIBRARY_FOLDERS)
 
 
 def blocks(file: str, start: Position, end: Position) -> tuple[Block, ...]:

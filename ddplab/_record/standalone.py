@@ -1,8 +1,6 @@
 """Recording under another launcher. A process gets its file when it makes a default group."""
 
 import atexit
-import functools
-import multiprocessing.process
 import os
 import sys
 import time
@@ -11,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ddplab._record import hooks
+from ddplab._record.patching import patch
 from ddplab._record.recorder import Recorder
 from ddplab._record.sources import Sources
 from ddplab._trace.events import Error, Finished, Header, Raised, Started
@@ -47,21 +46,21 @@ class _Ending:
         self._exit_status: Error | None = None
 
     def install(self) -> None:
-        process: Any = multiprocessing.process.BaseProcess
-        excepthook, leave, run = sys.excepthook, sys.exit, process.run
-
-        def noting_excepthook(kind: Any, error: BaseException, traceback: Any) -> None:
+        @patch("sys:excepthook")
+        def noting_excepthook(
+            excepthook: Any, kind: Any, error: BaseException, traceback: Any
+        ) -> None:
             self._raised(error)
             excepthook(kind, error, traceback)
 
-        @functools.wraps(leave)
-        def noting_exit(code: Any = None, /) -> Any:
+        @patch("sys:exit")
+        def noting_exit(leave: Any, code: Any = None, /) -> Any:
             status = Error("SystemExit", str(code), self._recorder.here().stack)
             self._exit_status = status if code else None
             leave(code)
 
-        @functools.wraps(run)
-        def noting_run(child: Any) -> None:
+        @patch("multiprocessing.process:BaseProcess.run")
+        def noting_run(run: Any, child: Any) -> None:
             try:
                 run(child)
             except SystemExit as error:
@@ -74,7 +73,6 @@ class _Ending:
             finally:
                 self._finish()  # A forked child runs no exit handlers.
 
-        sys.excepthook, sys.exit, process.run = noting_excepthook, noting_exit, noting_run
         atexit.register(self._finish)
 
     def _raised(self, error: BaseException) -> None:
@@ -82,10 +80,10 @@ class _Ending:
         if not isinstance(error, KeyboardInterrupt):
             self._recorder.write(Raised(time.time(), self._recorder.sources.error(error)))
         else:  # Stopped from outside: the recording shows where it stood, and no ending.
-            self._recorder.is_on = False
+            self._recorder.stop()
 
     def _finish(self) -> None:
         if self._exit_status:
             self._recorder.write(Raised(time.time(), self._exit_status))
         self._recorder.write(Finished(time.time()))
-        self._recorder.is_on = False
+        self._recorder.stop()

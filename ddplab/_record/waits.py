@@ -1,7 +1,6 @@
 """The ways in which a program waits for an asynchronous call."""
 
 import contextlib
-import functools
 import threading
 import time
 import weakref
@@ -11,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from ddplab._record import private
+from ddplab._record.patching import patch
 from ddplab._record.recorder import Recorder
 from ddplab._trace.events import Claimed, Done, Wait
 
@@ -31,19 +32,13 @@ class Waits:
         self._tensors: dict[int, Pending] = {}  # by the address of the call's output
         self._backward: dict[int, list[int]] = {}  # the calls of each running backward pass
 
-    def install(self) -> list[Callable[..., Any]]:
-        """Wrap the methods of Work and Future, and return the wrappers."""
-        work: Any = dist.Work
-        future: Any = torch._C.Future  # the base of torch.futures.Future, and what Work gives
-        work.wait, future.wait = self._watched(work.wait), self._watched(future.wait)
-        work.get_future, future.then = (
-            self._passed_on(work.get_future),
-            self._passed_on(future.then),
-        )
-        work.is_completed = self._polled(work.is_completed)
-        module: Any = dist
-        module._broadcast_coalesced = self._batched(module._broadcast_coalesced)
-        return [work.wait, work.get_future, module._broadcast_coalesced]
+    def install(self) -> None:
+        work, future = "torch.distributed:Work", private.FUTURE
+        patch(f"{work}.wait", f"{future}.wait")(self._wait)
+        patch(f"{work}.get_future", f"{future}.then")(self._derive)
+        patch(f"{work}.is_completed")(self._poll)
+        patch(private.BROADCAST_BUFFERS)(self._broadcast_buffers)
+        self._backward_pass = private.get(private.BACKWARD_PASS)
 
     @property
     def is_in_batch(self) -> bool:
@@ -64,12 +59,12 @@ class Waits:
         The engine runs callbacks in order. Ours is queued before DDP's, and queues one more,
         which therefore runs after DDP's: together they bracket the wait.
         """
-        queue = torch.autograd.Variable._execution_engine.queue_callback
+        queue = private.get(private.AFTER_BACKWARD)
 
         def before() -> None:
             calls = tuple(self._backward.pop(task))
             self._latest.work = None
-            thread = self._recorder.thread(in_backward=True)
+            thread = self._recorder.threads.current(in_backward=True)
             self._recorder.write(Wait(calls, time.time(), thread))
             queue(lambda: self._recorder.write(Done(time.time(), thread)))
 
@@ -89,58 +84,44 @@ class Waits:
 
     def _announce(self, pending: Pending, bounded: bool) -> int:
         self._latest.work = None
-        thread = self._recorder.thread(torch._C._current_graph_task_id() != -1)
+        thread = self._recorder.threads.current(self._backward_pass() != -1)
         self._recorder.write(Wait((pending.call,), time.time(), thread, bounded))
         return thread
 
-    def _batched(self, original: Callable[..., Any]) -> Callable[..., Any]:
+    def _broadcast_buffers(self, original: Any, /, *args: Any) -> Any:
         """DDP starts a broadcast for each dtype of its buffers, then waits for them all in C++."""
+        self._latest.is_in_batch = True
+        try:
+            return self._recorder.until_done(self._recorder.threads.current(), original, *args)
+        finally:
+            self._latest.is_in_batch = False
 
-        @functools.wraps(original)
-        def broadcast(*args: Any) -> Any:
-            self._latest.is_in_batch = True
-            try:
-                return self._recorder.until_done(self._recorder.thread(), original, *args)
-            finally:
-                self._latest.is_in_batch = False
+    def _wait(self, original: Any, handle: Any, /, *args: Any, **kwargs: Any) -> Any:
+        pending = self._handles.get(handle)
+        if pending is None:
+            return original(handle, *args, **kwargs)
+        thread = self._announce(pending, bounded=any(args) or any(kwargs.values()))
+        done = Done(0.0, thread, failed=True)
+        try:
+            result = original(handle, *args, **kwargs)
+            done.failed = False
+            if pending.senders:
+                done.source = pending.senders[private.get(private.SOURCE_RANK)(handle)]
+            return result
+        finally:
+            done.time = time.time()
+            self._recorder.write(done)
 
-        return broadcast
+    def _derive(self, original: Any, handle: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """To wait for a future that comes from a call's handle is to wait for the call."""
+        future = original(handle, *args, **kwargs)
+        if pending := self._handles.get(handle):
+            self._handles[future] = Pending(pending.call)
+            self._recorder.write(Claimed(pending.call))
+        return future
 
-    def _watched(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original)
-        def wait(handle: Any, *args: Any, **kwargs: Any) -> Any:
-            pending = self._handles.get(handle)
-            if pending is None:
-                return original(handle, *args, **kwargs)
-            thread = self._announce(pending, bounded=any(args) or any(kwargs.values()))
-            done = Done(0.0, thread, failed=True)
-            try:
-                result = original(handle, *args, **kwargs)
-                done.failed = False
-                if pending.senders:
-                    done.source = pending.senders[handle._source_rank()]
-                return result
-            finally:
-                done.time = time.time()
-                self._recorder.write(done)
-
-        return wait
-
-    def _passed_on(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        def derive(handle: Any, *args: Any, **kwargs: Any) -> Any:
-            future = original(handle, *args, **kwargs)
-            if pending := self._handles.get(handle):
-                self._handles[future] = Pending(pending.call)
-                self._recorder.write(Claimed(pending.call))
-            return future
-
-        return derive
-
-    def _polled(self, original: Callable[[Any], bool]) -> Callable[[Any], bool]:
-        def is_completed(handle: Any) -> bool:
-            is_done = original(handle)
-            if is_done and (pending := self._handles.get(handle)):
-                self._recorder.write(Claimed(pending.call))
-            return is_done
-
-        return is_completed
+    def _poll(self, original: Any, handle: Any) -> bool:
+        is_done: bool = original(handle)
+        if is_done and (pending := self._handles.get(handle)):
+            self._recorder.write(Claimed(pending.call))
+        return is_done

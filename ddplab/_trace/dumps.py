@@ -12,9 +12,9 @@ import msgspec
 
 from ddplab._trace import events as ev
 from ddplab._trace.trace import Trace
+from ddplab._trace.user_files import is_user_file
 from ddplab._trace.words import operation
 
-_LIBRARY = re.compile(r"-packages[/\\]|[/\\]lib[/\\]python\d|[/\\]ddplab[/\\]_|^<|^\?|\.(so|cpp|h)")
 _DTYPES = {"Float": "float32", "Double": "float64", "Half": "float16", "Long": "int64"}
 _DTYPES |= {"Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8"}
 _ONE_SHAPE = ("all_reduce", "broadcast", "reduce", "all_gather")
@@ -107,7 +107,7 @@ def read(dumps: dict[int, Dump]) -> Trace:
 def _events(entries: list[_Entry]) -> Iterator[ev.Event]:
     for number, entry in enumerate(entries):
         op, time = operation(entry.profiling_name.partition(":")[2]), entry.time_created_ns / 1e9
-        frames = (frame for frame in entry.frames if not _LIBRARY.search(frame.filename))
+        frames = (frame for frame in entry.frames if is_user_file(frame.filename))
         stack = tuple(ev.Frame(frame.filename, frame.line, frame.name) for frame in frames)
         call = ev.Call(op, entry.process_group[0], op, stack, ((),) * len(stack))
         if op in _ONE_SHAPE and len(entry.input_sizes) == len(entry.input_dtypes) == 1:

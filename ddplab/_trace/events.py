@@ -45,12 +45,24 @@ class Error(Struct, frozen=True):
         return f"{self.type}: {self.message}" if self.message else self.type
 
 
+Origin = Literal[
+    "user",  # The user's line called torch.distributed itself.
+    "library",  # It called a library, such as torchmetrics, which did.
+    "ddp-constructor",
+    "ddp-forward",
+    "gradients",  # DDP, or a hook, in backward()
+    "join",
+    "fsdp",
+    "pipeline",
+]
+
+
 class Call(Struct, frozen=True, omit_defaults=True):
     """All that we know of a call, except when it was made. Ranks are global ranks."""
 
     op: str  # "all_reduce"
     group: str
-    name: str = ""  # what a reader calls it: "gradient all_reduce in backward()"
+    name: str = ""  # "gradient all_reduce in backward()". Only for display.
     stack: Stack = ()
     blocks: tuple[tuple[Block, ...], ...] = ()  # for each frame, outermost block first
     dtype: str = ""
@@ -66,6 +78,9 @@ class Call(Struct, frozen=True, omit_defaults=True):
     refused: bool = False  # torch rejected the arguments, so no peer saw the call
     needs_wait: bool = False  # the user's own line was given the handle
     has_gaps: bool = False  # it works in place, on a tensor that skips memory
+    origin: Origin = "user"
+    via: str = ""  # the function that the user's line called: "all_gather_object", "backward"
+    in_layer: bool = False  # a module's forward() is running
 
     @property
     def numel(self) -> int:
@@ -74,6 +89,15 @@ class Call(Struct, frozen=True, omit_defaults=True):
     @property
     def is_p2p(self) -> bool:
         return self.op in ("send", "recv")
+
+    @property
+    def is_in_backward(self) -> bool:
+        return self.via == "backward"
+
+    @property
+    def is_ddps(self) -> bool:
+        """DDP made it to keep its own books, and not to average gradients."""
+        return self.origin in ("ddp-constructor", "ddp-forward", "join")
 
     @property
     def creates_group(self) -> bool:
@@ -222,7 +246,14 @@ class Counted(_Event):
     call: int
 
 
-Fact = Names | Step | Pass | PassEnd | Counted
+class Lost(_Event):
+    """A hook could not be installed, or an observer raised and was switched off."""
+
+    what: str
+    reason: str
+
+
+Fact = Names | Step | Pass | PassEnd | Counted | Lost
 Event = (
     (Header | Started | Group | Threads | Raised | Finished)
     | (Define | Begin | Wait | Done | Claimed | Refused)

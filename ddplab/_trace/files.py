@@ -13,9 +13,11 @@ from msgspec.structs import replace
 
 from ddplab._trace.events import Call, Event, Fact, Group, Names, hashed
 from ddplab._trace.findings import Finding, Status
+from ddplab._trace.origins import with_origin
+from ddplab._trace.report import Report
 from ddplab._trace.trace import Cutoff, Rank, Trace
 
-FORMAT = 1
+FORMAT = 2
 STOPPED = "ddplab has stopped recording:"  # what a rank prints if it cannot write its file
 _CHUNK = 1 << 18
 _events = msgspec.json.Decoder(Event)
@@ -57,15 +59,14 @@ class _Saved(_Header):
     is_recording: bool = False
 
 
-def save(
-    path: Path, status: Status, findings: list[Finding], outputs: list[str], trace: Trace
-) -> None:
+def save(path: Path, report: Report) -> None:
+    trace = report.trace
     saved = _Saved(
         format=FORMAT,
-        status=status,
+        status=report.status,
         world_size=len(trace.ranks),
-        findings=findings,
-        outputs=outputs,
+        findings=report.findings,
+        outputs=report.outputs,
         calls=trace.calls,
         groups=list(trace.groups.values()),
         ranks=[replace(rank, facts=list(map(_private, rank.facts))) for rank in trace.ranks],
@@ -91,14 +92,14 @@ def _private(fact: Fact) -> Fact:
     return fact
 
 
-def load(path: Path) -> tuple[Status, list[Finding], list[str], Trace]:
+def load(path: Path) -> Report:
     data = path.read_bytes()
     try:
         text = data.decode(json.detect_encoding(data))
         version = msgspec.json.decode(text, type=_Header).format
         if version <= FORMAT:  # A field that an older format lacks takes its default.
             saved = msgspec.json.decode(text, type=_Saved, dec_hook=_decode_array)
-            return saved.status, saved.findings, saved.outputs, _trace_of(saved)
+            return Report(saved.status, saved.findings, saved.outputs, _trace_of(saved))
     except (msgspec.DecodeError, ValueError, LookupError) as error:
         raise ValueError(f"{path} is not a file that Run.save() wrote: {error}") from None
     raise ValueError(
@@ -112,7 +113,8 @@ def _trace_of(saved: _Saved) -> Trace:
     if any(len({len(r.ids), len(r.began), len(r.waited), len(r.ended)}) > 1 for r in saved.ranks):
         raise ValueError("some times are missing")
     trace = Trace(saved.world_size)
-    trace.calls, trace.ranks = saved.calls, saved.ranks
+    trace.calls = list(map(with_origin, saved.calls)) if saved.format == 1 else saved.calls
+    trace.ranks = saved.ranks
     trace.groups = {group.name: group for group in saved.groups}
     trace.cutoff, trace.limit, trace.stopped_at = saved.cutoff, saved.limit, saved.stopped_at
     trace.is_recording = saved.is_recording

@@ -8,23 +8,6 @@ from ddplab._trace.events import Frame
 
 Status = Literal["ok", "failed", "hung", "timeout", "unknown"]
 
-KINDS = (
-    "only-some-ranks",
-    "uneven-steps",
-    "different-arguments",
-    "wait-cycle",
-    "rank-failed",
-    "stalled",
-    "different-order",
-    "unwaited",
-    "not-contiguous",
-    "replicas-diverged",
-    "same-data",
-    "repeated-samples",
-    "same-shuffle",
-    "known-error",
-)
-
 
 class Site(Struct, frozen=True):
     """Some ranks, and a place in the program."""

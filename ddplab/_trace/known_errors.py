@@ -1,15 +1,38 @@
 """Error messages that people meet in distributed jobs, and what each one means."""
 
-from typing import NamedTuple
+import re
+from typing import Literal, NamedTuple
+
+# What a backend says when it is the peers' fault.
+TIMED_OUT = re.compile(r"timed out|wait timeout|failed to pass monitoredBarrier", re.I)
+PEER_GONE = re.compile(r"connection (was |likely )*(closed|reset)|broken pipe|pair closure", re.I)
+
+STARTS_RANKS = "This script starts ranks of its own."  # with which `ddplab run` stops one
 
 
 class KnownError(NamedTuple):
     patterns: str  # regular expressions, one a line: alternatives in one would be slow to find
     why: str
     fix: str
-    lesson: str
-    is_timeout: bool = False
+    lesson: str = ""
+    role: Literal["cause", "timeout", "peer-gone"] = "cause"
+    holds_in: tuple[str, ...] = ("logs", "runs")  # where the fix is sure to be right
 
+
+_WITHOUT_A_GPU = (
+    "not compiled with CUDA",
+    "doesn't have NCCL built in",
+    r"'torch\._C' has no attribute '_cuda_",
+    "Found no NVIDIA driver",
+    "No CUDA GPUs are available",
+    "Tried to instantiate dummy base class",
+    "without ATen_cuda library",
+    "only works? with GPU modules",
+    "Cannot access accelerator device",
+    "CUDAAccelerator",
+    "No supported gpu backend",
+    "requires CUDA",
+)
 
 # Causes come before the errors that they cause in other ranks.
 KNOWN_ERRORS = (
@@ -58,6 +81,7 @@ KNOWN_ERRORS = (
         "Another process has the rendezvous port: a second job, or a rank of an earlier one.",
         "look for leftovers with `ddplab doctor`, or let `torchrun --standalone` choose a port.",
         "09",
+        holds_in=("logs",),
     ),
     KnownError(
         r"CUDA out of memory",
@@ -83,7 +107,7 @@ KNOWN_ERRORS = (
         "The ranks that it names did not reach the barrier in time.",
         "see where they are, with `py-spy dump`.",
         "10",
-        is_timeout=True,
+        role="timeout",
     ),
     KnownError(
         r"Timed out waiting \d+ms for (?:send|recv) operation to complete",
@@ -91,12 +115,43 @@ KNOWN_ERRORS = (
         "the rank that waited, which need not be the one at fault.",
         "run the script under `ddplab run`, which names the rank and the line.",
         "04",
-        is_timeout=True,
+        role="timeout",
     ),
     KnownError(
         r"Connection (?:closed|reset) by peer",
         "Another rank had gone: it crashed, was killed, or finished while this one had calls left.",
         "look for the first error in the other ranks' output. If there is none, for uneven loops.",
         "05",
+        role="peer-gone",
+    ),
+    KnownError(
+        "\n".join(_WITHOUT_A_GPU),
+        "",
+        "this needs a GPU. `ddplab run --cpu` maps the usual CUDA calls to the CPU. If it stops "
+        "here too, change this line for the rehearsal.",
+        holds_in=("runs",),
+    ),
+    KnownError(
+        "default process group twice",
+        "",
+        "launch() and %%ranks have made the default group already. Remove init_process_group, or "
+        "put it under `if not dist.is_initialized()`.",
+        holds_in=("runs",),
+    ),
+    KnownError(r"ranks, but ddplab started", "", "make the two numbers agree.", holds_in=("runs",)),
+    KnownError(
+        r"cannot be pickled",
+        "",
+        "return plain data: tensors, numbers, lists, dicts or a model.",
+        holds_in=("runs",),
     ),
 )
+
+
+def cause_in_a_run(message: str) -> KnownError | None:
+    """What we know of an exception that ended a rank."""
+    for error in KNOWN_ERRORS:
+        is_eligible = error.role == "cause" and "runs" in error.holds_in
+        if is_eligible and any(re.search(p, message) for p in error.patterns.splitlines()):
+            return error
+    return None

@@ -11,7 +11,12 @@ _CHUNK, _LONGEST_LINE, MOST_RANKS = 1 << 20, 1 << 14, 200_000
 _NOISE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x00")
 _PREFIX = re.compile(r"\[rank(\d+)\]:")
 _SIZE = re.compile(r"(?:world_size|WORLD_SIZE|nranks|Starting with)[=: ]{1,3}(\d{1,6})\b")
-_ERRORS = [(error, re.compile(p)) for error in KNOWN_ERRORS for p in error.patterns.splitlines()]
+_ERRORS = [
+    (error, re.compile(pattern))
+    for error in KNOWN_ERRORS
+    for pattern in error.patterns.splitlines()
+    if "logs" in error.holds_in
+]
 # "[Rank 1]" is a place in the group. Newer versions put the global rank first, as "[rank5]:".
 _SPEAKER = re.compile(
     r"(?:\[rank(?P<rank>\d+)\]: ?\[[EWIF][^\]\n]*\] )?"

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import msgspec
 
-from ddplab._trace.events import Header
+from ddplab._trace.events import Define, Event, Header
 from ddplab._trace.files import FORMAT, EventReader
+from ddplab._trace.origins import with_origin
 from ddplab._trace.trace import Trace
 
 SUFFIX = ".jsonl"
@@ -35,12 +36,12 @@ def attempts(files: Iterable[tuple[Header, Path]]) -> list[Attempt]:
 def read(attempt: Attempt) -> Trace:
     trace = Trace(max(header.world_size for header, _ in attempt.values()))
     trace.is_recording = True
-    for rank, (_, path) in sorted(attempt.items()):
+    for rank, (header, path) in sorted(attempt.items()):
         reader = EventReader(path)
         try:
-            trace.add(rank, reader.read())
+            trace.add(rank, _upgraded(reader.read(), header.format))
             while reader.is_behind:
-                trace.add(rank, reader.read())
+                trace.add(rank, _upgraded(reader.read(), header.format))
         except (msgspec.DecodeError, LookupError) as error:
             raise ValueError(
                 f"{path} is damaged ({error}). Move it away to read the rest."
@@ -52,7 +53,13 @@ def read(attempt: Attempt) -> Trace:
     firsts = [(s, s.began[0] + s.ended[0]) for s in trace.ranks if s.ids]
     firsts = [(state, time) for state, time in firsts if not math.isnan(time)]
     for state, time in firsts:
-        if abs(offset := firsts[0][1] - time) > 1:  # Less may be true.
+        if abs(offset := firsts[0][1] - time) > 1:  # Less may be a real delay, not a clock.
             state.shift(offset)
     trace.stopped_at = max(state.last_time for state in trace.ranks)
     return trace
+
+
+def _upgraded(events: list[Event], version: int) -> list[Event]:
+    if version > 1:
+        return events
+    return [Define(e.id, with_origin(e.call)) if type(e) is Define else e for e in events]

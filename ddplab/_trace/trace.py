@@ -191,7 +191,7 @@ class Trace:
                 self._amend(rank, index, refused=True)
             case ev.Claimed(index) if math.isnan(state.waited[index]):
                 state.waited[index] = 0.0
-            case ev.Names() | ev.Step() | ev.Pass() | ev.PassEnd() | ev.Counted():
+            case ev.Names() | ev.Step() | ev.Pass() | ev.PassEnd() | ev.Counted() | ev.Lost():
                 state.facts.append(event)
             case ev.Threads(helpers, daemons):
                 state.helpers, state.daemons = helpers, daemons

@@ -27,4 +27,4 @@ def get(name: str) -> Twin:
 
 def diff(name: str) -> str:
     """The mistake's lines, marked `-`, and the fix's, marked `+`, among those that they share."""
-    return get(name)._diff()
+    return get(name)._diff()  # noqa: SLF001

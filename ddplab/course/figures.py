@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ddplab import patterns
-from ddplab._api.run import Run
+from ddplab._api.run import Run, report_of
 from ddplab.course import runs
 from ddplab.show import charts, movement, padding, timeline
 from ddplab.show.picture import Picture
@@ -54,8 +54,8 @@ def sampler_figure(
 
 def timeline_figure(run: Run, step: int) -> Picture:
     """A run's timeline with one meeting of calls marked, and its source lines."""
-    _require("step", step, range(len(timeline.steps(run._report))))
-    return timeline.draw_step(run._report, step)
+    _require("step", step, range(len(timeline.steps(report_of(run)))))
+    return timeline.draw_step(report_of(run), step)
 
 
 def bins_figure(scores: Any, labels: Any, bins: int = 10) -> Picture:

@@ -9,13 +9,13 @@ from typing import Any
 import psutil
 import torch
 
-from ddplab._api.run import Run
+from ddplab._api.run import Run, report_of
 from ddplab._trace.events import Call
 
 
 def calls(run: Run, rank: int = 0) -> list[Call]:
     """What a rank called, in order. Each call has `op`, `name`, `shape` and `numel`."""
-    trace = run._report.trace
+    trace = report_of(run).trace
     return [trace.calls[call_id] for call_id in trace.ranks[rank].ids]
 
 

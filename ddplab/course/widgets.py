@@ -7,9 +7,9 @@ from typing import Any
 import ipywidgets as w
 
 from ddplab import broken
-from ddplab._api.run import Run
+from ddplab._api.run import Run, report_of
 from ddplab.course import figures, runs
-from ddplab.show import html, padding, timeline
+from ddplab.show import contents, html, padding, timeline
 from ddplab.show.picture import Picture
 
 
@@ -31,7 +31,7 @@ def _picture(draw: Callable[..., Picture], *controls: Any) -> Any:
     image = w.Image(format="png", layout={"max_width": "100%", "width": "1000px"})
 
     def redraw(_: object = None) -> None:
-        image.value = draw(*(control.value for control in controls))._repr_png_()
+        image.value = draw(*(control.value for control in controls)).png()
 
     for control in controls:
         control.observe(redraw, "value")
@@ -49,10 +49,10 @@ def _runner(label: str, launch: Callable[[], Run]) -> list[Any]:
     def run(_: object) -> None:
         button.disabled, report.value, image.layout.display = True, "Running…", "none"
         try:
-            done = launch()._report
-            report.value = html.fragment(done.condensed())
+            done = report_of(launch())
+            report.value = html.fragment(contents.condensed(done))
             if done.has_timeline:
-                image.value, image.layout.display = timeline.draw(done)._repr_png_(), None
+                image.value, image.layout.display = timeline.draw(done).png(), None
         except (ValueError, RuntimeError, OSError) as error:
             report.value = escaping.escape(str(error))
         finally:
@@ -100,7 +100,7 @@ def sampler_widget() -> Any:
 
 
 def timeline_widget(run: Run) -> Any:
-    if not (count := len(timeline.steps(run._report))):
+    if not (count := len(timeline.steps(report_of(run)))):
         raise ValueError("This run made no calls, so there is nothing to step through.")
     step = _slider("call", 0, 0, count - 1)
     return _Panel([step, _picture(lambda number: figures.timeline_figure(run, number), step)])

@@ -32,7 +32,7 @@ class World:
         self.device = torch.device("cpu")  # where the backend wants tensors of our own making
         if is_distributed():
             if isinstance(group, str):  # Private, but torch has no other way to find it again.
-                group = distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
+                group = distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]  # noqa: SLF001
             self.group = group
             self.rank = dist.get_rank(group)
             if self.rank < 0:

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 import jinja2
 
-from ddplab.show import palette, text
-from ddplab.show.report import Report, plain
+from ddplab._trace.report import Report
+from ddplab.show import contents, palette, text
+from ddplab.show.contents import plain
 
 _MOST_LANES = 64
 
@@ -21,7 +22,7 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.globals["palette"] = palette
+    templates.globals.update(palette=palette, contents=contents)
     return templates
 
 
@@ -42,7 +43,7 @@ def picture(report: Report) -> str:
         return ""
     from ddplab.show import timeline
 
-    return base64.b64encode(timeline.draw(report)._repr_png_()).decode()
+    return base64.b64encode(timeline.draw(report).png()).decode()
 
 
 def live(status: str, outputs: dict[int, str]) -> str:

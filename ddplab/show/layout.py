@@ -5,11 +5,9 @@ import itertools
 import math
 from bisect import bisect_right
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
 
 from ddplab._diagnose.agreement import difference, same_operation
-from ddplab._diagnose.waits import is_fallout, open_waits
-from ddplab._trace import words
+from ddplab._trace.standing import RankState, open_waits, rank_state
 from ddplab._trace.trace import Stream, Trace
 
 _REPEATS_SHOWN = 2
@@ -32,31 +30,8 @@ class Fold:
     count: int  # the most calls that it hides in one lane
 
 
-class Ending(NamedTuple):
-    kind: Literal["finished", "failed", "blocked", "running"]
-    time: float
-    text: str
-
-
-def endings(trace: Trace) -> list[Ending]:
-    return [_ending(trace, rank) for rank in range(len(trace.ranks))]
-
-
-def _ending(trace: Trace, rank: int) -> Ending:
-    state = trace.ranks[rank]
-    for waiting in open_waits(state, final=True):
-        call = trace.call(rank, waiting.calls[0])
-        verb = "gave up" if is_fallout(state) else "waiting"
-        return Ending("blocked", waiting.since, f"{verb} in {call.name}{words.at_line(call.stack)}")
-    if state.failed_at is not None:
-        stack = state.error.stack if state.error else state.stood
-        return Ending("failed", state.failed_at, words.failure(state) + words.at_line(stack))
-    if state.finished_at is not None:
-        return Ending("finished", state.finished_at, "finished")
-    doing = "still starting" if state.started is None else "still running"
-    if trace.is_recording:
-        doing = "no file" if state.started is None else "the file ends"
-    return Ending("running", trace.stopped_at, doing + words.at_line(state.stood))
+def endings(trace: Trace) -> list[RankState]:
+    return [rank_state(trace, rank) for rank in range(len(trace.ranks))]
 
 
 def columns(trace: Trace, most: int) -> list[Meeting | Fold]:
@@ -128,5 +103,7 @@ def _with_folds(trace: Trace, meetings: list[Meeting]) -> list[Meeting | Fold]:
             count = len(gap) - sum(index in gap for index in shown[rank])
             if count > 2 or any(i not in shown[rank] and trace.locate(rank, i) for i in gap):
                 hidden = max(hidden, count)
-        result += [Fold(hidden)] * bool(hidden) + meetings[number : number + 1]
+        if hidden:
+            result.append(Fold(hidden))
+        result += meetings[number : number + 1]
     return result

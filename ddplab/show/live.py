@@ -7,11 +7,11 @@ from collections import defaultdict
 from rich.console import Console
 from rich.text import Text
 
-from ddplab._diagnose.waits import open_waits
 from ddplab._trace import words
+from ddplab._trace.standing import rank_state
 from ddplab._trace.trace import Trace
 from ddplab.show import html, notebook
-from ddplab.show.report import plain
+from ddplab.show.contents import plain
 
 _AFTER = 1.5  # seconds. A shorter run is shown only once it is over.
 _EVERY = 0.25
@@ -21,17 +21,14 @@ _MOST_STREAMED = 1 << 20  # characters a rank
 
 def whereabouts(trace: Trace) -> str:
     def doing(rank: int) -> str:
-        state = trace.ranks[rank]
-        if state.failed_at is not None:
-            return words.failure(state)
-        if state.is_over or state.started is None:
-            return "finished" if state.is_over else "starting"
-        for waiting in open_waits(state, final=False):
-            call = trace.call(rank, waiting.calls[0])
-            return f"waiting in {call.name}{words.at_line(call.stack)}"
-        if not state.ids:
+        state, made = rank_state(trace, rank, final=False), len(trace.ranks[rank].ids)
+        if state.kind == "absent":
+            return "starting"
+        if state.kind != "running":
+            return str(state)
+        if not made:
             return "running"
-        call = trace.call(rank, len(state.ids) - 1)
+        call = trace.call(rank, made - 1)
         return f"running, after {call.name}{words.at_line(call.stack)}"
 
     groups = words.group_by(range(len(trace.ranks)), doing).items()

@@ -3,8 +3,8 @@
 import sys
 from typing import Any
 
-from ddplab.show import html, text
-from ddplab.show.report import Report
+from ddplab._trace.report import Report
+from ddplab.show import contents, html, text
 
 
 def shell() -> Any:
@@ -20,7 +20,7 @@ def show(report: Report) -> None:
         print(text.everything(report))
         return
     # The text holds no times, so that nbval can compare it. The picture has them.
-    report = report.condensed()
+    report = contents.condensed(report)
     plain = text.everything(report, with_timeline=False)
     display({"text/html": html.fragment(report), "text/plain": plain}, raw=True)
     if png := html.picture(report):

@@ -15,7 +15,7 @@ from ddplab.show.palette import FAINT, INK, rank_colour
 class Picture(Figure):
     """A figure that shows itself in a notebook whether or not pyplot has been set up."""
 
-    def _repr_png_(self) -> bytes:
+    def png(self) -> bytes:
         file = io.BytesIO()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")  # in the user's names
@@ -23,6 +23,8 @@ class Picture(Figure):
                 file, format="png", dpi=100, facecolor="white", metadata={"Software": None}
             )
         return file.getvalue()
+
+    _repr_png_ = png
 
     def __repr__(self) -> str:
         return "<figure>"

@@ -2,22 +2,26 @@
 
 import textwrap
 
-from ddplab.show import layout
+from ddplab._trace.report import Report
+from ddplab.show import contents, layout
+from ddplab.show.contents import Row, Section, plain
 from ddplab.show.layout import Fold, Meeting
-from ddplab.show.report import Report, Row, Section, plain
 
 _WIDTH = 100
 _MOST_LANES = 16
 _ENDINGS = {"finished": "─┤ ", "failed": "─✖ ", "blocked": "▒▒▒▒▒▒ ", "running": "─────▶ "}
+_ENDINGS["absent"] = _ENDINGS["running"]
 _NOTICEABLE_WAIT = 0.05
 
 
 def report(run: Report) -> str:
-    return "\n\n".join(filter(None, [*map(_section, run.sections()), run.backend_error()]))
+    return "\n\n".join(
+        filter(None, [*map(_section, contents.sections(run)), contents.backend_error(run)])
+    )
 
 
 def outputs(run: Report) -> str:
-    shown = run.shortened_outputs().items()
+    shown = contents.shortened_outputs(run).items()
     return "\n".join(f"[rank {rank}] {line}" for rank, text in shown for line in text.split("\n"))
 
 
@@ -64,7 +68,7 @@ def timeline(run: Report) -> str:
                 lanes[rank] += _cell(run, column, rank, width)
 
     lines = [
-        lane + _ENDINGS[e.kind] + plain(e.text) for lane, e in zip(lanes, endings, strict=True)
+        lane + _ENDINGS[e.kind] + plain(str(e)) for lane, e in zip(lanes, endings, strict=True)
     ]
     if len(lines) > _MOST_LANES:  # Keep the lanes that differ from the one before.
         drawn = [line[margin:].replace("┄", "─") for line in lines]

@@ -14,13 +14,14 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch, Rectangle
 
-from ddplab._diagnose.waits import open_waits
 from ddplab._trace import words
-from ddplab.show import layout
-from ddplab.show.layout import Ending, Fold, Meeting
+from ddplab._trace.report import Report
+from ddplab._trace.standing import RankState, open_waits
+from ddplab.show import contents, layout
+from ddplab.show.contents import plain
+from ddplab.show.layout import Fold, Meeting
 from ddplab.show.palette import ALARM, FAINT, INK, rank_colour
 from ddplab.show.picture import Picture
-from ddplab.show.report import Report, plain
 
 _WIDTH, _LEFT, _RIGHT = 10.0, 0.8, 0.15  # inches
 _BAR = 0.56  # of a lane
@@ -69,7 +70,9 @@ class _Timeline:
         self._font = 11 if len(trace.ranks) <= 8 else 8.5
         self._place_columns()
 
-        title = textwrap.fill(report.sections()[0].headline, 95, max_lines=2, placeholder=" ...")
+        title = textwrap.fill(
+            contents.sections(report)[0].headline, 95, max_lines=2, placeholder=" ..."
+        )
         self._is_crowded = self._room / (len(self._columns) + 1) < 0.14  # of the width
         labels = 0.1 if not self._columns else 1.15 if self._is_crowded else 0.65
         top, bottom = 0.45 + 0.22 * title.count("\n") + labels, 0.75 + self._below
@@ -103,7 +106,7 @@ class _Timeline:
             room = 0.9
         else:  # The right of the picture is for how it ended.
             room = 0.66 if len(self._columns) > 3 else 0.5
-            if all(ending.kind in ("running", "finished") for ending in self._endings):
+            if all(ending.kind in ("running", "absent", "finished") for ending in self._endings):
                 last = self._trace.stopped_at
         step = room / (len(self._columns) + 1)
         self._xs = [step * (number + 1) for number in range(len(self._columns))]
@@ -158,13 +161,13 @@ class _Timeline:
         corner = (left, rank - _BAR / 2)
         self._axes.add_artist(Rectangle(corner, right - left, _BAR, clip_on=False, **style))  # type: ignore[arg-type]
 
-    def _draw_lane(self, rank: int, ending: Ending) -> None:
+    def _draw_lane(self, rank: int, ending: RankState) -> None:
         state = self._trace.ranks[rank]
         end = self._x(ending.time)
-        if ending.kind != "running":
+        if ending.kind not in ("running", "absent"):
             end = min(end, self._room)
         self._bar(rank, self._x(state.started or ending.time), end, color=rank_colour(rank), lw=0)
-        text, x, colour, weight = plain(ending.text), end + 0.01, FAINT, "normal"
+        text, x, colour, weight = plain(str(ending)), end + 0.01, FAINT, "normal"
         if ending.kind == "blocked":
             self._bar(rank, end, 1, facecolor=_PALE_ALARM, edgecolor=ALARM, lw=2, zorder=3)
             colour, weight = INK, "bold"
@@ -173,7 +176,7 @@ class _Timeline:
                 end, rank, marker="X", ms=self._font * 1.6, color=ALARM, mec="white", zorder=6
             )
             x, colour, weight = end + 0.02, ALARM, "bold"
-        elif ending.kind == "running":
+        elif ending.kind != "finished":
             x, colour, weight = (
                 (self._room + 0.01, "white", "bold") if state.started else (0.01, FAINT, weight)
             )

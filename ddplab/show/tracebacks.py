@@ -4,12 +4,11 @@ import itertools
 import os
 import re
 
+from ddplab._trace.user_files import library_of
 from ddplab._trace.words import is_cell
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)\n(    .*\n)?(?:    .*\n)*', re.MULTILINE)
 _FRAMES = re.compile(f"(?:{_FRAME.pattern})+", re.MULTILINE)
-_INSTALLED = re.compile(r"(?:site|dist)-packages[/\\](\w+)")
-_STANDARD = re.compile(r"[/\\](lib/python[\d.]+|Lib)[/\\]|^<frozen ")
 _CPP_PLACE = re.compile(r"\[[^\]]+\.(cc|cpp|h):\d+\] ")
 START = "Traceback (most recent call last):\n"
 
@@ -35,6 +34,5 @@ def _condense(frames: re.Match[str]) -> str:
 
 
 def _library(file: str) -> str:
-    if installed := _INSTALLED.search(file):
-        return "" if installed[1] == "ddplab" else installed[1]  # Its patterns are for reading.
-    return "Python" if _STANDARD.search(file) else ""
+    library = library_of(file)
+    return "" if library == "ddplab" else library  # Its patterns are for reading.

@@ -101,6 +101,7 @@ def test_a_log_as_people_save_it_gives_the_clean_result(saved, tmp_path):
     assert (piped.exit_code, piped.output) == (1, f"{clean}\n")
 
 
+IN_LOGS = [error for error in KNOWN_ERRORS if "logs" in error.holds_in]
 ERRORS = [
     "AttributeError: Can't pickle local object 'metric.<locals>.wrapper'",
     "AttributeError: Can't get attribute 'train' on <module '__main__' (built-in)>",
@@ -118,7 +119,7 @@ ERRORS = [
 ]
 
 
-@pytest.mark.parametrize(("line", "known"), list(zip(ERRORS, KNOWN_ERRORS, strict=True)))
+@pytest.mark.parametrize(("line", "known"), list(zip(ERRORS, IN_LOGS, strict=True)))
 def test_each_known_error_comes_with_its_lesson(line, known):
     (finding,) = ddplab.explain(text=f"[rank3]: {line}").findings
     assert (finding.kind, finding.why, finding.sites[0].ranks) == ("known-error", known.why, [3])

@@ -8,8 +8,8 @@ import click
 
 from ddplab import broken
 from ddplab._cli import main
+from ddplab._diagnose.kinds import KINDS
 from ddplab._magic import RankMagics
-from ddplab._trace.findings import KINDS
 from ddplab.course.exercises import EXERCISES
 
 MODULES = ["ddplab", "ddplab.broken", "ddplab.course", "ddplab.patterns", "ddplab.testing"]

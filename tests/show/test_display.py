@@ -7,7 +7,7 @@ from rich.console import Console
 
 import ddplab
 from ddplab.show import html, layout, live, text
-from ddplab.show.report import plain
+from ddplab.show.contents import condensed, plain
 
 NASTY = "<img src=x onerror=alert(1)> $\\frac{ [bold] \x1b[31m{{ 7 * 7 }}"
 
@@ -74,7 +74,7 @@ def test_a_notebook_shows_the_users_frames_of_a_traceback():
         torch.nn.Linear(1, 1)(torch.ones(2))
 
     run = ddplab.launch(program, 1, check=False)
-    lines = run._report.condensed().outputs[0].splitlines()
+    lines = condensed(run._report).outputs[0].splitlines()
     assert lines[1].startswith('  File "test_display.py", line')
     assert lines[2:4] == ["    torch.nn.Linear(1, 1)(torch.ones(2))", "  ... inside torch ..."]
     assert lines[4].startswith("RuntimeError: mat1") and "linear.py" in run.outputs[0]

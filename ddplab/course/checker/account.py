@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from ddplab._api.run import Run
-from ddplab._diagnose.waits import open_waits
+from ddplab._api.run import Run, report_of
 from ddplab._trace import words
 from ddplab._trace.events import Call, Frame
+from ddplab._trace.standing import rank_state
 from ddplab.course.exercises.kinds import Attempt
+from ddplab.show import contents
 
 _WIDEST = 200  # characters of a rank's input
 _MOST_CALLS = 4
@@ -29,7 +30,7 @@ def _arguments(given: dict[str, Any]) -> str:
 
 def trouble(attempt: Attempt) -> list[str]:
     """What went wrong apart from the result. Empty if the ranks' calls were in order."""
-    run, ranks = attempt.run, attempt.run._report.trace.ranks
+    run, ranks = attempt.run, report_of(attempt.run).trace.ranks
     for finding in run.findings:
         if finding.kind in _OF_ONE_CALL:
             return [f"The trace shows that {finding.message}", *quoted(finding.sites[0].stack)]
@@ -44,7 +45,7 @@ def trouble(attempt: Attempt) -> list[str]:
         return [] if attempt.results else ["A rank left its process, instead of returning."]
     leads = {
         "hung": "It hangs:",
-        "timeout": f"It was stopped after {run._report.trace.limit or 0:g} seconds, unfinished:",
+        "timeout": f"It was stopped after {report_of(run).trace.limit or 0:g} seconds, unfinished:",
     }
     alike = words.group_by(range(len(ranks)), lambda rank: _standing(attempt, rank))
     rows = [f"    {words.ranks_do(who, verb)}{rest}" for (verb, rest), who in alike.items()]
@@ -57,12 +58,11 @@ def quoted(stack: Sequence[Frame]) -> list[str]:
 
 def _standing(attempt: Attempt, rank: int) -> tuple[str, str]:
     """A verb, and the rest of the sentence about where this rank is."""
-    trace, calls = attempt.run._report.trace, attempt.calls[rank]
+    trace, calls = report_of(attempt.run).trace, attempt.calls[rank]
     state = trace.ranks[rank]
     if attempt.returned[rank]:
         return "have", f" returned{_after(calls) or ' without a call'}"
-    if waits := open_waits(state, final=True):
-        index = waits[0].calls[0]
+    if (index := rank_state(trace, rank).call) is not None:
         is_its_last = index == len(state.ids) - 1
         before = calls[:-1] if is_its_last else calls
         return "wait", f" in {_call(trace.call(rank, index))}{_after(before)}"
@@ -72,7 +72,7 @@ def _standing(attempt: Attempt, rank: int) -> tuple[str, str]:
 
 
 def _after(calls: list[Call]) -> str:
-    counts = Counter(_call(call) for call in calls if "DDP's forward" not in call.name)
+    counts = Counter(_call(call) for call in calls if call.origin != "ddp-forward")
     parts = [f"{text} {words.times(count)}" for text, count in counts.items()]
     if len(parts) > _MOST_CALLS:
         parts = ["other calls", *parts[-_MOST_CALLS:]]
@@ -88,7 +88,7 @@ def _call(call: Call) -> str:
 
 def printed(run: Run) -> list[str]:
     """The ranks' output and tracebacks. What several printed alike is shown once."""
-    outputs = run._report.condensed().shortened_outputs(_MOST_LINES)
+    outputs = contents.shortened_outputs(contents.condensed(report_of(run)), _MOST_LINES)
     alike = words.group_by(outputs, outputs.__getitem__)
     return [
         f"    [{words.ranks(members, short=True)}] {line}"

@@ -9,10 +9,12 @@ from typing import Any
 from torch import Tensor
 
 from ddplab._api.launching import run_function
+from ddplab._api.run import report_of
 from ddplab._launcher.job import Options
-from ddplab._record.sources import PACKAGE, Sources
+from ddplab._record.sources import Sources
 from ddplab._trace.events import Call
 from ddplab._trace.trace import Trace
+from ddplab._trace.user_files import PACKAGE
 from ddplab.course.checker.trial import try_each
 from ddplab.course.exercises.kinds import Attempt, Case
 from ddplab.patterns.nested import replace
@@ -33,7 +35,7 @@ def attempt(
     name = getattr(answer, "__name__", "your answer")
     run = run_function(_program(answer, use), (inputs,), options, {name: answer}, quiet=True)
 
-    trace = run._report.trace
+    trace = report_of(run).trace
     calls = [_calls_by_input(trace, rank, len(cases)) for rank in range(run.world_size)]
     attempts = []
     for number, case in enumerate(cases):
@@ -76,7 +78,7 @@ def _calls_by_input(trace: Trace, rank: int, inputs: int) -> list[list[Call]]:
     for call in calls:
         if call.group == ours:
             by_input.append([])
-        elif call.stack or "DDP()" not in call.name:  # Some exercises wrap a model for the learner.
+        elif call.stack or call.origin != "ddp-constructor":  # Some exercises wrap the model.
             by_input[-1].append(call)
     if inputs == 1 and state.succeeded:
         by_input.append([])

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ddplab._api.run import report_of
 from ddplab.course.checker.contrast import data_by_rank, telling_trait
 from ddplab.course.exercises.comparing import difference, is_whole
 from ddplab.course.exercises.kinds import Attempt, Mistake, Solve, found, gives
@@ -61,12 +62,12 @@ def _only_empty_ranks_raised(one: Attempt) -> bool:
 
 
 def _still_runs(one: Attempt) -> bool:
-    states = one.run._report.trace.ranks
+    states = report_of(one.run).trace.ranks
     return one.run.status == "timeout" and any(not (s.waits or s.is_over) for s in states)
 
 
 def _has_dropped_a_handle(one: Attempt) -> bool:
-    trace = one.run._report.trace
+    trace = report_of(one.run).trace
     never_awaited = (
         trace.call(rank, index)
         for rank, state in enumerate(trace.ranks)
@@ -78,7 +79,7 @@ def _has_dropped_a_handle(one: Attempt) -> bool:
 
 
 def _made_different_groups(one: Attempt) -> bool:
-    groups = one.run._report.trace.groups
+    groups = report_of(one.run).trace.groups
     made = {tuple(groups[c.group].ranks for c in calls if c.creates_group) for calls in one.calls}
     return len(made) > 1 and bool(one.run.findings) and not one.errors
 

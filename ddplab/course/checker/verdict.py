@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ddplab._api.run import Run
 from ddplab.show import html
-from ddplab.show.report import plain
+from ddplab.show.contents import plain
 
 
 @dataclass

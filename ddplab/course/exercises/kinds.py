@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ddplab._api.run import Run
-from ddplab._diagnose.waits import is_fallout
+from ddplab._api.run import Run, report_of
 from ddplab._trace.events import Call, Error
+from ddplab._trace.standing import is_fallout
 from ddplab.course.exercises.comparing import Measured, difference
 from ddplab.course.exercises.inputs import Draw
 
@@ -54,7 +54,7 @@ class Attempt:
     @property
     def errors(self) -> dict[int, Error]:
         """By rank, without those that only follow from another rank's."""
-        states = enumerate(self.run._report.trace.ranks)
+        states = enumerate(report_of(self.run).trace.ranks)
         return {rank: s.error for rank, s in states if s.error and not is_fallout(s)}
 
     @property

@@ -113,7 +113,7 @@ def _accumulated(answer: Callable[..., Any], batches: list[Tensor]) -> Measured:
 def _sends_once(one: Attempt) -> str | None:
     whole = sum(parameter.numel() for parameter in _layer().parameters())
     for calls in one.calls:
-        sent = sum(call.numel for call in calls if "DDP" not in call.name and call.op != "barrier")
+        sent = sum(call.numel for call in calls if not call.is_ddps and call.op != "barrier")
         if sent > whole:
             return f"The result is right, but a rank sends {sent} numbers, where {whole} would do."
     return None

@@ -1,37 +1,36 @@
 """`ddplab run --cpu`: a GPU script's devices all become the CPU, and NCCL becomes gloo."""
 
 import contextlib
-import functools
 import inspect
 import os
+import pkgutil
 import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch.distributed import device_mesh, distributed_c10d
 from torch.overrides import TorchFunctionMode
 
+from ddplab._record import private
+from ddplab._record.patching import patch
 from ddplab._record.sources import Sources
 
-_TAKE_A_DEVICE_FIRST = {torch.Tensor.to: 1, torch._C._nn._parse_to: 0, torch.device: 0}
+_TAKE_A_DEVICE_FIRST = {torch.Tensor.to: 1, private.get(private.PARSE_DEVICE): 0, torch.device: 0}
 
 
-def install(sources: Sources) -> None:
+def map_to_the_cpu(sources: Sources) -> None:
     _OnTheCpu().__enter__()  # type: ignore[no-untyped-call]
-    module: Any = torch.nn.Module
-    module.cuda = lambda self, device=None: self
-    for owner in (dist, distributed_c10d):
+    patch("torch.nn:Module.cuda")(lambda original, module, device=None: module)
+    for module in ("torch.distributed", "torch.distributed.distributed_c10d"):
         for name in ("init_process_group", "new_group"):
-            _change(owner, name, backend=_gloo, device_id=_nothing, pg_options=_nothing)
-        _change(owner, "barrier", device_ids=_nothing)
-    ddp, loader = torch.nn.parallel.DistributedDataParallel, torch.utils.data.DataLoader
-    _change(ddp, "__init__", device_ids=_nothing, output_device=_nothing)
-    _change(loader, "__init__", pin_memory=lambda _: False)
-    _change(device_mesh, "init_device_mesh", device_type=_cpu)
-    _change(torch, "load", map_location=lambda to: to if isinstance(to, dict) else _cpu(to))
+            _change(f"{module}:{name}", backend=_gloo, device_id=_nothing, pg_options=_nothing)
+        _change(f"{module}:barrier", device_ids=_nothing)
+    ddp = "torch.nn.parallel:DistributedDataParallel.__init__"
+    _change(ddp, device_ids=_nothing, output_device=_nothing)
+    _change("torch.utils.data:DataLoader.__init__", pin_memory=lambda _: False)
+    _change("torch.distributed.device_mesh:init_device_mesh", device_type=_cpu)
+    _change("torch:load", map_location=lambda to: to if isinstance(to, dict) else _cpu(to))
 
     def local_rank() -> int:
         return int(os.environ["LOCAL_RANK"])
@@ -75,13 +74,13 @@ class _Event:
     """For timing, as torch.cuda.Event."""
 
     def record(self, stream: object = None) -> None:
-        self._time = time.perf_counter()
+        self.seconds = time.perf_counter()
 
     def synchronize(self) -> None:
         """On the CPU, all earlier work is done already."""
 
     def elapsed_time(self, end: "_Event") -> float:
-        return (end._time - self._time) * 1000
+        return (end.seconds - self.seconds) * 1000
 
 
 def _cpu(device: Any) -> Any:
@@ -97,19 +96,16 @@ def _nothing(_: object = None) -> None:
     return None
 
 
-def _change(owner: Any, name: str, **changes: Callable[[Any], object]) -> None:
+def _change(target: str, **changes: Callable[[Any], object]) -> None:
     """Pass these arguments of a function, if they are given, through these changes."""
-    original = getattr(owner, name)
-    signature = inspect.signature(original)
+    signature = inspect.signature(pkgutil.resolve_name(target))
 
-    @functools.wraps(original)
-    def changed(*args: Any, **kwargs: Any) -> Any:
+    @patch(target)
+    def changed(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         bound = signature.bind(*args, **kwargs)
         for argument in changes.keys() & bound.arguments.keys():
             bound.arguments[argument] = changes[argument](bound.arguments[argument])
         return original(*bound.args, **bound.kwargs)
-
-    setattr(owner, name, changed)
 
 
 def _pretend(module: Any, answers: dict[str, Callable[[], object]], sources: Sources) -> None:

@@ -2,12 +2,18 @@
 
 import signal
 
+from ddplab._diagnose.causes import Cause
+from ddplab._diagnose.evidence import Dated, Evidence, Text
 from ddplab._diagnose.sites import Sites
 from ddplab._diagnose.splits import Split
-from ddplab._diagnose.waits import is_fallout
 from ddplab._trace import words
+from ddplab._trace.events import Call
 from ddplab._trace.findings import Finding
+from ddplab._trace.known_errors import cause_in_a_run
+from ddplab._trace.standing import is_fallout
 from ddplab._trace.trace import Rank, Trace
+
+NAME, LESSON, IS_SILENT = "rank-failed", "09", False
 
 _SIGNAL_FIXES = {
     "SIGKILL": "something outside the rank ended it, most often the system when memory runs out. "
@@ -15,28 +21,29 @@ _SIGNAL_FIXES = {
     "SIGSEGV": "native code crashed. Look at the extension or the raw pointer used on that line.",
     "SIGABRT": "native code gave up. The end of the rank's output says why.",
 }
-_NEEDS_A_GPU = (
-    "this needs a GPU. `ddplab run --cpu` maps the usual CUDA calls to the CPU. If it stops here "
-    "too, change this line for the rehearsal."
-)
-_ERROR_FIXES = {
-    **dict.fromkeys(
-        ["compiled with CUDA", "NCCL built in", "_cuda_", "NVIDIA driver"], _NEEDS_A_GPU
-    ),
-    **dict.fromkeys(
-        ["No CUDA GPUs", "dummy base class", "ATen_cuda", "with GPU modules"], _NEEDS_A_GPU
-    ),
-    **dict.fromkeys(
-        ["accelerator device", "CUDAAccelerator", "supported gpu", "requires CUDA"], _NEEDS_A_GPU
-    ),
-    "default process group twice": "launch() and %%ranks have made the default group already. "
-    "Remove init_process_group, or put it under `if not dist.is_initialized()`.",
-    "but ddplab started": "make the two numbers agree.",
-    "cannot be pickled": "return plain data: tensors, numbers, lists, dicts or a model.",
-}
 
 
-def explain(
+def find(evidence: Evidence) -> Dated:
+    trace = evidence.trace
+    yield from evidence.findings(NAME, _raised_on_the_way)
+    failures = _failures(trace, evidence.splits)
+    if evidence.status == "failed" and not failures and not evidence.causes:
+        failures = _vanished(trace) or _failures(trace, [], with_fallout=True)
+    yield from failures
+
+
+def _raised_on_the_way(trace: Trace, cause: Cause, call: Call) -> Text:
+    error = call.handling
+    assert error is not None
+    return (
+        f"{words.ranks(cause.calls)} raised {error.type}{words.at_line(error.stack)}, and called "
+        f"{call.name} while handling it: {str(error).splitlines()[0][:300]}",
+        "The other ranks are elsewhere, so that call finds no partner and hides the exception.",
+        "mend this error first. Then keep collectives out of `finally` and `except` blocks.",
+    )
+
+
+def _failures(
     trace: Trace, splits: list[Split], *, with_fallout: bool = False
 ) -> list[tuple[float, Finding]]:
     """A finding for each distinct failure that no split accounts for, with its time."""
@@ -80,11 +87,28 @@ def _finding(trace: Trace, ranks: list[int]) -> Finding:
     others = len(ranks) < len(trace.ranks)
     why = "The other ranks cannot go on without it: their waits and errors only follow from this."
     sites = Sites(trace).place(ranks, stack, what.removeprefix("was ")).with_endings()
-    return Finding("rank-failed", message, _fix(state, what), sites.rows(), why if others else "")
+    return Finding(NAME, message, _fix(state, what), sites.rows(), why if others else "")
 
 
 def _fix(state: Rank, what: str) -> str:
     if what.startswith("raised") and state.error:
-        known = (fix for text, fix in _ERROR_FIXES.items() if text in state.error.message)
-        return next(known, "mend this error first. The rank's output has the whole traceback.")
+        if known := cause_in_a_run(state.error.message):
+            return known.fix
+        return "mend this error first. The rank's output has the whole traceback."
     return _SIGNAL_FIXES.get(what.split()[-1], "find out why it stopped. Its output may say.")
+
+
+def _vanished(trace: Trace) -> list[tuple[float, Finding]]:
+    """Some ranks lost their connection to others, which wrote nothing of why they went."""
+    gone = [rank for rank, state in enumerate(trace.ranks) if not state.is_over and not state.error]
+    gone = [rank for rank in gone if not trace.ranks[rank].waits] or gone
+    if not (trace.is_recording and gone and any(map(is_fallout, trace.ranks))):
+        return []
+    finding = Finding(
+        NAME,
+        f"{words.ranks(gone)} stopped without an ending, and others lost their connection.",
+        "look for a kill or a crash on that node: the scheduler's log, `dmesg` for lack of memory.",
+        Sites(trace).with_endings().rows(),
+        "A process that is killed, or crashes in native code, cannot write its last line.",
+    )
+    return [(trace.stopped_at, finding)]

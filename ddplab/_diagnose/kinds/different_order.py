@@ -1,8 +1,10 @@
 """The same reductions or gathers, in a different order on different ranks."""
 
+import math
+
 from ddplab._diagnose.agreement import family
+from ddplab._diagnose.evidence import Dated, Evidence
 from ddplab._diagnose.flow import Fork, has, line_of
-from ddplab._diagnose.silent.calls import Dated
 from ddplab._diagnose.sites import Sites
 from ddplab._diagnose.splits import unlike_meetings
 from ddplab._trace import words
@@ -10,13 +12,22 @@ from ddplab._trace.events import Call, Names
 from ddplab._trace.findings import Finding
 from ddplab._trace.trace import Stream, Trace
 
+NAME, LESSON, IS_SILENT = "different-order", "11", True
+
 _WHY = "Calls pair up by their order, whatever they are for, so unrelated values were mixed."
 _LONGEST_ROUND = 256
 
 Seen = dict[int, tuple[int, dict[str, str]]]  # by position: the call's number, and its strings
 
 
-def swapped_names(trace: Trace) -> Dated:
+def find(evidence: Evidence) -> Dated:
+    # Calls that are out of step also meet in the wrong order, but that is no news.
+    if evidence.out_of_step_since == math.inf:
+        yield from _swapped_names(evidence.trace)
+        yield from _swapped_lines(evidence.trace)
+
+
+def _swapped_names(trace: Trace) -> Dated:
     """One line, in a loop over names. Each rank is compared with the first of its group."""
     by_line: dict[tuple[Stream, object], dict[int, Seen]] = {}
     for rank, state in enumerate(trace.ranks):
@@ -43,7 +54,7 @@ def swapped_names(trace: Trace) -> Dated:
                 fix = "use one order on every rank, such as `sorted(names)`. Never loop over a set."
                 sites = Sites(trace).calls(calls).rows()
                 time = trace.ranks[first].began[calls[first]]
-                yield time, Finding("different-order", message, fix, sites, _WHY)
+                yield time, Finding(NAME, message, fix, sites, _WHY)
                 break
 
 
@@ -80,7 +91,7 @@ def _reordered(unequal: list[tuple[int, str, str]]) -> int | None:
     return unequal[0][0] if rounds > bool(a) else None
 
 
-def swapped_lines(trace: Trace) -> Dated:
+def _swapped_lines(trace: Trace) -> Dated:
     """Several lines, which a list of callbacks, say, runs in another order on some ranks."""
     for stream in trace.streams:
         meets: dict[tuple[int, int], dict[object, tuple[object, int]]] = {}  # by pair of ranks
@@ -101,12 +112,12 @@ def swapped_lines(trace: Trace) -> Dated:
                 fix = "make these calls in one order on every rank."
                 sites = Sites(trace).calls(calls).rows()
                 time = trace.ranks[pair[0]].began[calls[pair[0]]]
-                yield time, Finding("different-order", message, fix, sites, _WHY)
+                yield time, Finding(NAME, message, fix, sites, _WHY)
                 break
 
 
 def _are_unrelated(a: Call, b: Call) -> bool:
-    if a.stack == b.stack or family(a) != family(b) or "backward()" in a.name or "DDP" in a.name:
+    if a.stack == b.stack or family(a) != family(b) or a.is_in_backward or a.is_ddps:
         return False
     if family(a) not in ("all_reduce", "all_gather", "reduce_scatter"):
         return False

@@ -2,10 +2,13 @@
 
 from collections import Counter
 
+from ddplab._diagnose.evidence import Dated, Evidence
 from ddplab._trace.findings import Finding, Site, Status
 from ddplab._trace.known_errors import KNOWN_ERRORS, KnownError
 from ddplab._trace.logs import Log, Standing
 from ddplab._trace.words import group_by, listing, plural, ranks, ranks_do
+
+NAME, LESSON, IS_SILENT = "known-error", "10", False
 
 _CANNOT_TELL = (
     "The log cannot tell which line made a call: NCCL calls return once queued, so a traceback "
@@ -16,21 +19,25 @@ _RECORD = "For the line, run the job under `ddplab record`. See lesson 10."
 _ANY_SIZE = ("all_to_all", "gather", "scatter", "send", "recv", "coalesced")
 
 
+def find(evidence: Evidence) -> Dated:
+    """A trace has no findings of this kind. A log, which has no trace, goes to `diagnose_log`."""
+    yield from ()
+
+
 def diagnose_log(log: Log) -> tuple[Status, list[Finding]]:
     errors = [error for error in KNOWN_ERRORS if error in log.errors]
     findings = [_known(error, *log.errors[error]) for error in errors]
-    # The last known error, a closed connection, is what any timeout leaves behind.
-    causes = [e for e in errors if not e.is_timeout and e is not KNOWN_ERRORS[-1]]
+    causes = [error for error in errors if error.role == "cause"]
     if log.standings:
         findings.insert(len(causes), _watchdog(log.standings, log.world_size))
-    timed_out = log.standings or any(error.is_timeout for error in errors)
+    timed_out = log.standings or any(error.role == "timeout" for error in errors)
     return "timeout" if timed_out and not causes else "failed", findings
 
 
 def _known(error: KnownError, said: str, members: set[int]) -> Finding:
     sites = [Site(sorted(members), None, [], "logged it")] if members else []
     fix = f"{error.fix} See lesson {error.lesson}."
-    return Finding("known-error", f'the log says "{said[:200]}".', fix, sites, error.why)
+    return Finding(NAME, f'the log says "{said[:200]}".', fix, sites, error.why)
 
 
 def _watchdog(standings: dict[int, Standing], world_size: int) -> Finding:
@@ -51,8 +58,9 @@ def _watchdog(standings: dict[int, Standing], world_size: int) -> Finding:
         Site(members, op or None, [], what, detail) for (op, what, detail), members in rows.items()
     ]
     sites.sort(key=lambda site: len(site.ranks))  # the odd ones first
-    sites[:0] = [Site(silent, None, [], "no watchdog line")] * bool(silent)
-    return Finding("known-error", "; ".join(said) + ".", f"{fix} {_RECORD}", sites, _CANNOT_TELL)
+    if silent:
+        sites.insert(0, Site(silent, None, [], "no watchdog line"))
+    return Finding(NAME, "; ".join(said) + ".", f"{fix} {_RECORD}", sites, _CANNOT_TELL)
 
 
 def _within_a_group(
@@ -68,7 +76,8 @@ def _within_a_group(
 
     usual = number, op, _ = Counter(map(call, waiting)).most_common(1)[0][0]
     by_call = group_by(waiting, call)
-    said = [f"{ranks(by_call.pop(usual))} timed out in {op}{f', call {number}' * bool(number)}"]
+    where = f"{op}, call {number}" if number else op
+    said = [f"{ranks(by_call.pop(usual))} timed out in {where}"]
     fix = "look for a rank that is slow or gone. If all wait in one call, suspect the network."
     for (theirs, other, size), members in list(by_call.items())[:3]:
         if theirs is not None and number is not None and theirs != number:
@@ -98,8 +107,8 @@ def _within_a_group(
 
 def _row(standing: Standing, with_group: bool) -> tuple[str, str, str]:
     parts = [
-        f"group {standing.group}" * with_group * bool(standing.group),
-        f"call {standing.number}" * (standing.number is not None),
+        f"group {standing.group}" if with_group and standing.group else "",
+        "" if standing.number is None else f"call {standing.number}",
         "" if standing.size is None else plural(standing.size, "element"),
     ]
     if standing.enqueued is not None:

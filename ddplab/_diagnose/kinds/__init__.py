@@ -1,0 +1,21 @@
+"""One module for each kind of finding. A module that is put here is found, listed and run."""
+
+import importlib
+import pkgutil
+from typing import Protocol, cast
+
+from ddplab._diagnose.evidence import Dated, Evidence
+
+
+class Kind(Protocol):
+    """What each module defines."""
+
+    NAME: str
+    LESSON: str  # the number of the notebook that teaches it
+    IS_SILENT: bool  # it neither hangs nor raises, and is told after what does
+
+    def find(self, evidence: Evidence) -> Dated: ...
+
+
+_MODULES = (importlib.import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__))
+KINDS: dict[str, Kind] = {module.NAME: cast(Kind, module) for module in _MODULES}

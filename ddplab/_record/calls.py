@@ -1,0 +1,126 @@
+"""A Python kernel for each c10d operator, which sees every call, DDP's too.
+
+Patching `dist.all_reduce` would miss the calls that DDP makes from C++. Everything passes
+torch's dispatcher, though, where a kernel at the BackendSelect key runs just before gloo's.
+"""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ddplab._record import private
+from ddplab._record.groups import Groups
+from ddplab._record.observers import Made
+from ddplab._record.operators import OPERATORS, Operator, arguments_of, first_tensor
+from ddplab._record.patching import never_compile
+from ddplab._record.recorder import Recorder
+from ddplab._record.waits import Pending, Waits
+from ddplab._trace.events import Group, Refused
+
+# A kernel goes when its library is freed.
+kernels: list[tuple[torch.library.Library, Any, Callable[..., Any]]] = []
+
+
+def install(recorder: Recorder, groups: Groups, waits: Waits) -> None:
+    for name, operator in OPERATORS.items():
+        if packet := getattr(torch.ops.c10d, name, None):
+            register(packet.default, _Kernel(packet.default, operator, recorder, groups, waits).run)
+
+
+def install_functional(waits: Waits) -> None:
+    wait_tensor, below = private.get(private.WAIT_TENSOR), _keys_below()
+
+    def kernel(keys: Any, tensor: torch.Tensor) -> torch.Tensor:
+        return waits.wait_tensor(lambda: wait_tensor.redispatch(keys & below, tensor), tensor)
+
+    register(wait_tensor, kernel)
+
+
+def register(overload: Any, kernel: Callable[..., Any]) -> None:
+    library = torch.library.Library(overload.namespace, "IMPL")
+    library.impl(overload, never_compile(kernel), "BackendSelect", with_keyset=True)
+    kernels.append((library, overload, kernel))
+
+
+def _keys_below() -> Any:
+    return private.get(private.KEYS_AFTER)(private.get(private.DISPATCH_KEY).BackendSelect)
+
+
+class _Kernel:
+    def __init__(
+        self, overload: Any, operator: Operator, recorder: Recorder, groups: Groups, waits: Waits
+    ) -> None:
+        self._operator, self._redispatch = operator, overload.redispatch
+        self._recorder, self._groups, self._waits = recorder, groups, waits
+        schema = private.get(private.SCHEMA)(overload.name(), "")
+        self._names = [argument.name for argument in schema.arguments]
+        self._returns_work = bool(schema.returns)  # monitored_barrier blocks, and returns nothing
+        self._below, self._meta = _keys_below(), private.get(private.DISPATCH_KEY).Meta
+        self._backward_pass = private.get(private.BACKWARD_PASS)
+        self._reduce_ops: dict[object, int] = {}
+
+    def run(self, keys: Any, *args: Any) -> Any:
+        recorder, waits, onward = self._recorder, self._waits, (keys & self._below, *args)
+        given = dict(zip(self._names, args, strict=False))  # Trailing defaults are left out.
+        handle = dist.ProcessGroup.unbox(given["process_group"])
+        group = self._groups.find(handle) if recorder.is_on else None
+        if not group or keys.has(self._meta):
+            return self._redispatch(*onward)
+
+        task = self._backward_pass()
+        thread = recorder.threads.current(in_backward=task != -1)
+        call, is_async = self._begin(given, group, thread, sys._getframe().f_back, task != -1)
+        recorder.observers.tell("on_call", call)
+        if not self._returns_work:
+            return recorder.until_done(thread, self._redispatch, *onward)
+        try:
+            result = self._redispatch(*onward)
+        except Exception:
+            recorder.write(Refused(call.number, thread))
+            raise
+
+        if waits.is_in_batch:
+            return result
+        if is_async and call.place.is_autograds:
+            waits.expect_after_backward(call.number, task)
+            return result
+        # The call has only been queued. The caller of a synchronous one is about to wait for it,
+        # so we may as well. A backend that orders such calls on a GPU stream gives no handle.
+        work = dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
+        if not is_async:
+            recorder.until_done(thread, bool if work is None else waits.plain_wait, work)
+            recorder.observers.tell("on_result", call)
+        elif work is not None:
+            from_anyone = call.op == "recv" and "src" not in given
+            pending = Pending(call.number, group.ranks if from_anyone else ())
+            waits.expect(pending, work, first_tensor(args[0]))
+            if call.in_backward and call.op not in ("send", "recv"):
+                waits.expect_after_backward(call.number, task)
+        return result
+
+    def _begin(
+        self,
+        given: dict[str, Any],
+        group: Group,
+        thread: int,
+        frame: FrameType | None,
+        in_backward: bool,
+    ) -> tuple[Made, bool]:
+        """Write the call down, and say whether its caller goes on without waiting."""
+        op = self._operator.op
+        place, continues = self._recorder.place(frame, in_backward)
+        is_async = given.get("async_op", True) and self._returns_work
+        is_async = is_async and not (self._waits.is_in_batch or place.waited_in_cpp)
+        source = place.origin, place.via
+        if in_backward and is_async and op == "all_reduce":
+            source = "gradients", "backward"
+        elif in_backward:
+            source = "library" if place.origin == "user" else place.origin, "backward"
+        known_ops = self._reduce_ops if place.is_autograds else {}
+        arguments = arguments_of(self._operator, given, group, known_ops, frame)
+        number = self._recorder.begin(arguments, place, source, continues, thread, not is_async)
+        return Made(number, op, given[self._names[0]], place, frame, in_backward), is_async

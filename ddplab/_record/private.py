@@ -1,0 +1,48 @@
+"""The private names of torch and Python on which ddplab rests. A test resolves each of them.
+
+Those of torch's operators are in `operators`, and those of functions that we only know by their
+frames are in `origins`.
+"""
+
+import pkgutil
+from typing import Any
+
+_C10D = "torch.distributed.distributed_c10d:"
+_DDP = "torch.nn.parallel:DistributedDataParallel."
+
+# Groups. init_process_group and new_group both end in the first, however they were imported.
+CREATE_GROUP = _C10D + "_new_process_group_helper"
+DEFAULT_TIMEOUT = _C10D + "_get_default_timeout"
+WORLD = _C10D + "_world"
+CREATE_STORE = "torch.distributed.rendezvous:_create_c10d_store"  # behind env:// and tcp://
+
+# Calls, and waits for them
+DISPATCH_KEY = "torch._C:DispatchKey"
+KEYS_AFTER = "torch._C:_dispatch_keyset_full_after"
+SCHEMA = "torch._C:_get_schema"
+BACKWARD_PASS = "torch._C:_current_graph_task_id"
+AFTER_BACKWARD = "torch.autograd:Variable._execution_engine.queue_callback"
+WAIT_TENSOR = "torch:ops._c10d_functional.wait_tensor.default"
+FUTURE = "torch._C:Future"  # the base of torch.futures.Future, and what a Work gives
+SOURCE_RANK = "torch.distributed:Work._source_rank"
+BROADCAST_BUFFERS = "torch.distributed:_broadcast_coalesced"
+
+# Training. A wrapper round DDP's forward() itself would stand in torch.compile's way.
+BEFORE_FORWARD = _DDP + "_pre_forward"
+FRAME_ACTION = "torch._C:_dynamo.eval_frame._FrameAction"
+FRAME_STRATEGY = "torch._C:_dynamo.eval_frame._FrameExecStrategy"
+SET_FRAME_STRATEGY = "torch._C:_dynamo.eval_frame.set_code_exec_strategy"
+PARSE_DEVICE = "torch._C:_nn._parse_to"
+
+# Python
+RUN_THREAD = "threading:Thread._bootstrap_inner"  # start() returns only once this has begun
+JOIN_THREADS = "threading:_shutdown"
+RUN_EXIT_HANDLERS = "atexit:_run_exitfuncs"
+RUN_MODULE = "runpy:_run_module_as_main"
+PROCESS_CONFIG = "multiprocessing.process:_current_process._config"
+FINALIZERS = "weakref:finalize._registry"
+
+
+def get(name: str) -> Any:
+    """Raises AttributeError or ImportError in a version that lacks it."""
+    return pkgutil.resolve_name(name)

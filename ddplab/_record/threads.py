@@ -1,0 +1,68 @@
+"""The threads of a rank. It is not stuck while another of them could still make a call."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from ddplab._record import private
+from ddplab._record.patching import patch
+from ddplab._trace import events as ev
+
+
+class Threads:
+    def __init__(self, write: Callable[[ev.Event], None]) -> None:
+        self.main = 0
+        self.is_on = False
+        self._write = write
+        self._may_call: dict[int, bool] = {}  # is it a daemon?
+        self._pythons: set[int] = set()  # as against those that C++ started
+
+    def install(self) -> None:
+        @patch(private.RUN_THREAD)
+        def run(original: Any, thread: threading.Thread) -> None:
+            if self.is_on:  # After a fork, the lock may be held for ever.
+                self._started(threading.get_ident(), thread)
+            try:
+                original(thread)
+            finally:
+                if self.is_on:
+                    self._ended(threading.get_ident())
+
+    def start(self) -> None:
+        self.main, self.is_on = threading.main_thread().ident or 0, True
+        self._lock = threading.RLock()
+        self._may_call.clear()
+        for thread in threading.enumerate():
+            if thread.ident and thread.ident != self.main:
+                self._started(thread.ident, thread)
+
+    def current(self, in_backward: bool = False) -> int:
+        """The thread that is making a call. On a GPU, autograd's stands in for the main one."""
+        ident = threading.get_ident()
+        if ident == self.main:
+            return ev.MAIN_THREAD
+        if ident not in self._pythons:
+            return ev.MAIN_THREAD if in_backward else ident
+        if ident not in self._may_call:
+            self._count(ident, is_daemon=True)
+        return ident
+
+    def _started(self, ident: int, thread: threading.Thread) -> None:
+        self._pythons.add(ident)
+        if not thread.daemon:  # Libraries leave many daemons about. One counts once it calls.
+            self._count(ident, thread.daemon)
+
+    def _count(self, ident: int, is_daemon: bool) -> None:
+        with self._lock:
+            self._may_call[ident] = is_daemon
+            self._announce()
+
+    def _ended(self, ident: int) -> None:
+        self._pythons.discard(ident)
+        with self._lock:
+            if self._may_call.pop(ident, None) is not None:
+                self._announce()
+
+    def _announce(self) -> None:
+        helpers = tuple(ident for ident, is_daemon in self._may_call.items() if not is_daemon)
+        self._write(ev.Threads(helpers, tuple(self._may_call.keys() - helpers)))

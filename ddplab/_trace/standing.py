@@ -1,0 +1,64 @@
+"""Where a rank stands: waiting, running, finished or failed, and whether that is its own doing."""
+
+import re
+from typing import Literal, NamedTuple
+
+from ddplab._trace import words
+from ddplab._trace.events import MAIN_THREAD, Stack
+from ddplab._trace.known_errors import PEER_GONE, TIMED_OUT
+from ddplab._trace.trace import Rank, Trace, Waiting
+
+
+class RankState(NamedTuple):
+    kind: Literal["blocked", "failed", "finished", "running", "absent"]
+    what: str  # "waiting in barrier", "raised KeyError"
+    time: float  # since when
+    stack: Stack = ()
+    call: int | None = None  # the number of the call in which it is blocked
+
+    def __str__(self) -> str:
+        return self.what + words.at_line(self.stack)
+
+
+def rank_state(trace: Trace, rank: int, *, final: bool = True) -> RankState:
+    """ "absent" is a rank that has yet to start or, in a recording, one without a file."""
+    state = trace.ranks[rank]
+    if waits := open_waits(state, final=final):
+        index = waits[0].calls[0]
+        call, verb = trace.call(rank, index), "gave up" if is_fallout(state) else "waiting"
+        return RankState("blocked", f"{verb} in {call.name}", waits[0].since, call.stack, index)
+    if state.failed_at is not None:
+        stack = state.error.stack if state.error else state.stood
+        return RankState("failed", words.failure(state), state.failed_at, stack)
+    if state.finished_at is not None:
+        return RankState("finished", "finished", state.finished_at)
+    if state.started is None:
+        what = "no file" if trace.is_recording else "still starting"
+        return RankState("absent", what, trace.stopped_at)
+    what = "the file ends" if trace.is_recording else "still running"
+    return RankState("running", what, trace.stopped_at, state.stood)
+
+
+def open_waits(state: Rank, *, final: bool) -> list[Waiting]:
+    """The waits that keep a rank from finishing. At the end, one that it gave up on counts."""
+    if final and is_fallout(state):
+        return [state.broken or Waiting((len(state.ids) - 1,), 0.0)] if state.ids else []
+    if state.is_over:
+        return []
+    return [state.waits[t] for t in (MAIN_THREAD, *state.helpers) if t in state.waits]
+
+
+def timed_out(state: Rank) -> bool:
+    """The rank raised the backend's own timeout."""
+    return _backend_said(state, TIMED_OUT)
+
+
+def is_fallout(state: Rank) -> bool:
+    """The rank raised only because its peers did not answer."""
+    return timed_out(state) or _backend_said(state, PEER_GONE)
+
+
+def _backend_said(state: Rank, pattern: re.Pattern[str]) -> bool:
+    if state.error is None or not pattern.search(state.error.message):
+        return False
+    return state.broken is not None or "/gloo/" in state.error.message.replace("\\", "/")

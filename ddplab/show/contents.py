@@ -1,0 +1,115 @@
+"""What a report says, apart from how it looks. The text and the HTML are both made from this."""
+
+import itertools
+import re
+from dataclasses import replace
+from typing import NamedTuple
+
+from ddplab._trace import words
+from ddplab._trace.findings import Finding
+from ddplab._trace.report import Report
+from ddplab._trace.standing import is_fallout, timed_out
+from ddplab.show import tracebacks
+
+_LEADS = {"ok": "Finished, but", "failed": "Failed:", "hung": "Hung:", "timeout": "Timed out:"}
+_MOST_ROWS = 12
+_MOST_CALLERS = 2
+_ANSI = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\))")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class Row(NamedTuple):
+    ranks: list[int]  # none in the row of a calling line
+    who: str
+    what: str
+    detail: str
+    place: str
+    source: str
+
+
+class Section(NamedTuple):
+    headline: str
+    rows: list[Row]
+    why: str = ""
+    fix: str = ""
+
+
+def sections(report: Report) -> list[Section]:
+    lead = _LEADS.get(report.status, "Unfinished:")
+    if report.trace.cutoff == "interrupt" and report.status != "ok":
+        lead = "Interrupted:"
+    if report.is_clean:
+        return [Section(f"OK: {words.plural(len(report.outputs), 'rank')} finished.", [])]
+    if not report.findings:
+        return [Section(f"{lead} no finding is left to show.", [])]
+    return [
+        Section(
+            plain(f"{'Also:' if number else lead} {finding.message}"),
+            _rows(finding),
+            finding.why,
+            finding.fix,
+        )
+        for number, finding in enumerate(report.findings)
+    ]
+
+
+def backend_error(report: Report) -> str:
+    """A timeout or refusal that came out of a call, unless a finding has quoted it."""
+    if any(finding.kind == "rank-failed" for finding in report.findings):
+        return ""
+    for rank, state in enumerate(report.trace.ranks):
+        if state.error and state.broken and (timed_out(state) or not is_fallout(state)):
+            said = tracebacks.without_cpp_places(str(state.error).splitlines()[0])
+            return plain(f"The backend's own error, on rank {rank}: {said}")
+    return ""
+
+
+def condensed(report: Report) -> Report:
+    """With short tracebacks, and none from ranks that only lost their peers."""
+    outputs = [
+        output.rpartition(tracebacks.START)[0] if is_fallout(state) else output
+        for output, state in zip(report.outputs, report.trace.ranks, strict=True)
+    ]
+    return replace(report, outputs=list(map(tracebacks.condensed, outputs)))
+
+
+def shortened_outputs(report: Report, most_lines: int = 60) -> dict[int, str]:
+    shown = {}
+    for rank, output in enumerate(report.outputs):
+        lines = [line[:2000] for line in plain(output).rstrip("\n").splitlines()]
+        if len(lines) > most_lines:
+            half, hidden = most_lines // 2, len(lines) - most_lines
+            lines[half:-half] = [f"... {hidden:,} more lines are in run.outputs[{rank}] ..."]
+        if lines:
+            shown[rank] = "\n".join(lines)
+    return shown
+
+
+def plain(text: str) -> str:
+    """Users' text without control codes. Of a progress bar, its last state."""
+    lines = (line.rstrip("\r").rpartition("\r")[2] for line in _ANSI.sub("", text).split("\n"))
+    return _CONTROL.sub("\N{REPLACEMENT CHARACTER}", "\n".join(lines))
+
+
+def _rows(finding: Finding) -> list[Row]:
+    sites = finding.sites[:_MOST_ROWS]
+    # Callers that all sites share tell them nothing apart, and the line before is enough.
+    stacks = [site.stack for site in sites if site.stack]
+    shared = set.intersection(*(set(stack[1:]) for stack in stacks)) if len(stacks) > 1 else set()
+    shown = []
+    for stack in (site.stack for site in sites):
+        # A comprehension or a lambda has a frame of its own, on its caller's line.
+        outer = [b for a, b in itertools.pairwise(stack) if (a.file, a.line) != (b.file, b.line)]
+        shown.append(stack[:1] + [frame for frame in outer if frame not in shared][:_MOST_CALLERS])
+    functions = {(frame.file, frame.function) for frames in shown for frame in frames}
+    with_file = len(functions) > 1 or any(file.endswith(".py") for file, _ in functions)
+    rows = []
+    for site, frames in zip(sites, shown, strict=True):
+        places = [(plain(words.place(f, with_file=with_file)), plain(f.source)) for f in frames]
+        first, *callers = places or [("", "")]
+        who = words.ranks(site.ranks, short=True)
+        rows.append(Row(site.ranks, who, plain(site.what), site.detail, *first))
+        rows += [Row([], "", "called from", "", *caller) for caller in callers]
+    if hidden := len(finding.sites) - len(sites):
+        rows.append(Row([], "", f"and {hidden} more places", "", "", ""))
+    return rows
