@@ -29,6 +29,14 @@ class RankMagics(Magics):
     @spec.argument("--let-hang", action="store_true", help="wait for the backend's own timeout")
     @spec.argument("--fresh", action="store_true", default=None, help="start new interpreters")
     @spec.argument("--ignore", action="append", default=[], metavar="KIND", help="hide a kind")
+    @spec.argument(
+        "--library",
+        dest="libraries",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="never blame it",
+    )
     @spec.argument("--backend", default="gloo", help="gloo or nccl")
     @spec.argument("--device", default="cpu", help="cpu or cuda")
     @spec.argument("--check", action="store_true", help="raise RunError unless all ranks finish")
@@ -49,7 +57,7 @@ class RankMagics(Magics):
         file = shell.compile.cache(source, _cell_number(shell))
         try:
             cell = Cell.compile(source, file, shell.user_ns)
-            options = Options(**given | {"ignore": tuple(given["ignore"])})
+            options = Options(**given)
             run = launching.run_function(cell, (), options, labels=cell.variables)
         except SyntaxError as error:
             text = f"\n    {error.text.strip()}" if error.text else ""

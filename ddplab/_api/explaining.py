@@ -2,14 +2,15 @@
 
 import io
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import IO
 
 from msgspec.structs import replace
 
-from ddplab._api.run import Run, load
-from ddplab._diagnose import diagnose
+from ddplab._api.run import Run, load, report_of
+from ddplab._diagnose import diagnose, report
+from ddplab._diagnose.kinds import kinds_to_ignore
 from ddplab._diagnose.kinds.known_error import diagnose_log
 from ddplab._trace import dumps, recordings
 from ddplab._trace.logs import MOST_RANKS, Log
@@ -20,32 +21,41 @@ PathLike = str | os.PathLike[str]
 _GLANCE = 1 << 16  # bytes at each end of a file
 
 
-def explain(path: PathLike | Iterable[PathLike] | None = None, *, text: str | None = None) -> Run:
+def explain(
+    path: PathLike | Iterable[PathLike] | None = None,
+    *,
+    text: str | None = None,
+    ignore: Iterable[str] = (),
+) -> Run:
     """Diagnose files or folders, or the text of a log.
 
     They may hold a recording, a saved run, Flight Recorder dumps or logs. Of a mixture, the first
     of these kinds is read, since it tells the most. Raises ValueError if nothing is recognised.
+    `ignore` holds kinds of finding to leave out.
     """
+    hidden = kinds_to_ignore(ignore)
     if (path is None) == (text is None):
         raise TypeError("explain takes either a path, or text= with a log.")
     if path is None:
-        return explain_logs([io.StringIO(text, newline=None)], "The text")
+        return explain_logs([io.StringIO(text, newline=None)], "The text", hidden)
     paths = [Path(path)] if isinstance(path, str | os.PathLike) else list(map(Path, path))
     files = [file for one in paths for file in _files(one)]
 
     if recorded := [(header, file) for file in files if (header := recordings.header_of(file))]:
-        return _recording(recordings.attempts(recorded))
+        return _recording(recordings.attempts(recorded), hidden)
     kinds = {file: _kind(file, is_named=file in paths) for file in files}
     if saved := [file for file in files if kinds[file] == "saved"]:
         if len(saved) > 1:
             raise ValueError(f"{saved[0]} and {saved[1]} are different runs. Name one.")
-        return load(saved[0])
+        return _without(report_of(load(saved[0])), hidden)
     if dumped := [file for file in files if kinds[file] == "dump"]:
-        return _dumps(dumped)
-    return explain_logs((as_text(file.open("rb")) for file in files), ", ".join(map(str, paths)))
+        return _dumps(dumped, hidden)
+    return explain_logs(
+        (as_text(file.open("rb")) for file in files), ", ".join(map(str, paths)), hidden
+    )
 
 
-def explain_logs(files: Iterable[IO[str]], name: str) -> Run:
+def explain_logs(files: Iterable[IO[str]], name: str, ignore: Collection[str] = ()) -> Run:
     log = Log()
     for file in files:
         with file:
@@ -58,7 +68,12 @@ def explain_logs(files: Iterable[IO[str]], name: str) -> Run:
         )
     trace = Trace(log.world_size)
     trace.is_recording = True
-    return Run(Report(status, findings, [""] * log.world_size, trace))
+    return _without(Report(status, findings, [""] * log.world_size, trace), ignore)
+
+
+def _without(told: Report, ignore: Collection[str]) -> Run:
+    told.findings = [finding for finding in told.findings if finding.kind not in ignore]
+    return Run(told)
 
 
 def as_text(file: io.BufferedReader) -> IO[str]:
@@ -93,18 +108,17 @@ def _kind(path: Path, is_named: bool) -> str:
     return "dump" if (is_pickle and is_named) or ((is_pickle or is_json) and has_keys) else "log"
 
 
-def _recording(attempts: list[recordings.Attempt]) -> Run:
-    trace = recordings.read(attempts[-1])
-    status, findings = diagnose(trace)
+def _recording(attempts: list[recordings.Attempt], ignore: Collection[str]) -> Run:
+    told = report(recordings.read(attempts[-1]), ignore=ignore)
     if len(attempts) > 1 and any(header.restart for header, _ in attempts[-1].values()):
-        _, earlier = diagnose(recordings.read(attempts[-2]))
-        if earlier and all(earlier[0].message != finding.message for finding in findings):
+        _, earlier = diagnose(recordings.read(attempts[-2]), ignore)
+        if earlier and all(earlier[0].message != finding.message for finding in told.findings):
             message = f"before the last restart, {earlier[0].message}"
-            findings.append(replace(earlier[0], message=message))
-    return Run(Report(status, findings, [""] * len(trace.ranks), trace))
+            told.findings.append(replace(earlier[0], message=message))
+    return Run(told)
 
 
-def _dumps(files: list[Path]) -> Run:
+def _dumps(files: list[Path], ignore: Collection[str]) -> Run:
     by_rank: dict[int, dumps.Dump] = {}
     for file in files:
         dump, rank = dumps.parse(file.read_bytes(), str(file)), dumps.rank_of(file)
@@ -113,5 +127,4 @@ def _dumps(files: list[Path]) -> Run:
                 f"Cannot tell whose dump {file} is. Name them rank_0, rank_1 and so on."
             )
         by_rank[rank] = dump
-    trace = dumps.read(by_rank)
-    return Run(Report(*diagnose(trace), [""] * len(trace.ranks), trace))
+    return Run(report(dumps.read(by_rank), ignore=ignore))

@@ -1,20 +1,22 @@
 """Running a function or a script on real ranks."""
 
 import contextlib
+import os
 import shlex
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from ddplab._api.run import Run, RunError, announce, report_of
-from ddplab._diagnose import diagnose
+from ddplab._diagnose import report
+from ddplab._diagnose.kinds import kinds_to_ignore
 from ddplab._launcher import pickling, prepare, server, system
 from ddplab._launcher.job import Job, Options
 from ddplab._launcher.supervisor import supervise
 from ddplab._rehearsal import accelerate
 from ddplab._trace.files import STOPPED
 from ddplab._trace.known_errors import STARTS_RANKS
-from ddplab._trace.report import Report
+from ddplab._trace.user_files import library_paths
 from ddplab._trace.words import at_line
 from ddplab.show import live
 
@@ -32,6 +34,7 @@ def launch(
     ignore: Iterable[str] = (),
     backend: str = "gloo",
     device: str = "cpu",
+    libraries: Iterable[str | os.PathLike[str]] = (),
 ) -> Run:
     """Run `fn(rank, *args)` in `world_size` processes, with the default process group ready.
 
@@ -48,10 +51,21 @@ def launch(
         ignore: Kinds of finding to leave out.
         backend: "gloo", or "nccl", which takes one GPU a rank.
         device: "cpu", or "cuda" to give each rank a current GPU. On gloo, ranks may share one.
+        libraries: Folders or files never to blame or quote, such as an editable install.
     """
     __tracebackhide__ = True
-    kinds = (ignore,) if isinstance(ignore, str) else tuple(ignore)
-    options = Options(world_size, timeout, deadline, let_hang, fresh, kinds, backend, device)
+    kinds = kinds_to_ignore(ignore)
+    options = Options(
+        world_size,
+        timeout,
+        deadline,
+        let_hang,
+        fresh,
+        kinds,
+        backend,
+        device,
+        library_paths(libraries),
+    )
     run = run_function(fn, args, options)
     if run.status == "ok" and run.findings:
         announce(run)
@@ -106,8 +120,7 @@ def _run(job: Job, progress: live.Quiet, load_result: Callable[[Path], object]) 
                 f"The ranks cannot write to the temporary folder: {reason.splitlines()[0]}. "
                 "Free some space, or set TMPDIR."
             )
-    status, findings = diagnose(outcome.trace, job.options.ignore)
-    run = Run(Report(status, findings, outcome.outputs, outcome.trace), outcome.results)
+    run = Run(report(outcome.trace, outcome.outputs, job.options.ignore), outcome.results)
     if outcome.trace.cutoff == "interrupt" and job.function:
         announce(run)
         raise KeyboardInterrupt

@@ -50,6 +50,16 @@ class Run:
         """What is wrong, root cause first."""
         return self._report.findings
 
+    @property
+    def checked(self) -> str:
+        """What the verdict rests on: "2 ranks; no collective was called"."""
+        return self._report.checked
+
+    @property
+    def notes(self) -> list[str]:
+        """What is no finding but worth knowing, such as a straggler."""
+        return self._report.notes
+
     def assert_clean(self) -> None:
         """Raise RunError unless the status is "ok" and there is no finding."""
         __tracebackhide__ = True

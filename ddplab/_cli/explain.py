@@ -9,16 +9,27 @@ import click
 
 from ddplab._api import explaining
 from ddplab._api.run import report_of
-from ddplab._cli.reporting import PROGRAM, BadInput, file_options, report_and_exit, short_errors
+from ddplab._cli.reporting import (
+    PROGRAM,
+    BadInput,
+    file_options,
+    ignore_option,
+    library_option,
+    report_and_exit,
+    short_errors,
+)
+from ddplab._diagnose.kinds import kinds_to_ignore
 from ddplab._launcher import prepare, system
 from ddplab._record import startup
 from ddplab._trace.report import Report
+from ddplab._trace.user_files import library_paths
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
+@library_option
 @click.argument("folder", type=click.Path(file_okay=False, writable=True, path_type=Path))
 @click.argument("argv", nargs=-1, required=True, metavar=PROGRAM)
-def record(folder: Path, argv: tuple[str, ...]) -> None:
+def record(libraries: tuple[str, ...], folder: Path, argv: tuple[str, ...]) -> None:
     """Run a script as python would, and record each rank's calls in FOLDER.
 
     \b
@@ -30,26 +41,31 @@ def record(folder: Path, argv: tuple[str, ...]) -> None:
         raise BadInput("-m needs the name of a module.")
     with short_errors():
         program = prepare.find_program(argv[is_module], is_module)[1]
+        libraries = library_paths(libraries)
         folder.mkdir(parents=True, exist_ok=True)
     path = filter(None, [os.path.dirname(startup.__file__), os.environ.get("PYTHONPATH")])
     os.environ.update(
         DDPLAB_RECORD=str(folder.resolve()),
         DDPLAB_PROGRAM=program,
+        DDPLAB_LIBRARIES=os.pathsep.join(libraries),
         PYTHONPATH=os.pathsep.join(path),
     )
     system.become([sys.executable, "-u", *argv])
 
 
 @click.command()
+@ignore_option
 @file_options
 @click.argument("paths", nargs=-1, required=True, metavar="PATH...")
-def explain(json_file: Path | None, html_file: Path | None, paths: tuple[str, ...]) -> None:
+def explain(
+    ignore: tuple[str, ...], json_file: Path | None, html_file: Path | None, paths: tuple[str, ...]
+) -> None:
     """Diagnose a recording, a saved run, Flight Recorder dumps, or logs (- for standard input)."""
 
     def make() -> Report:
         if paths != ("-",):
-            return report_of(explaining.explain(paths))
+            return report_of(explaining.explain(paths, ignore=ignore))
         text = explaining.as_text(io.BufferedReader(sys.stdin.buffer))  # type: ignore[arg-type]
-        return report_of(explaining.explain_logs([text], "The input"))
+        return report_of(explaining.explain_logs([text], "The input", kinds_to_ignore(ignore)))
 
     report_and_exit(make, paths, json_file, html_file)

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import click
 import msgspec
 
+from ddplab._diagnose.kinds import KINDS
 from ddplab._trace.report import Report
 from ddplab.show import html, text
 
@@ -32,6 +33,14 @@ def short_errors() -> Iterator[None]:
         raise  # click's to handle
     except (ValueError, OSError, RuntimeError) as error:
         raise BadInput(str(error)) from None
+
+
+ignore_option = click.option(
+    "--ignore", multiple=True, metavar="KIND", help=f"Hide one of {', '.join(KINDS)}."
+)
+library_option = click.option(
+    "--library", "libraries", multiple=True, metavar="PATH", help="Never blame or quote this code."
+)
 
 
 def file_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -69,6 +78,12 @@ def _print(report: Report) -> None:
     click.secho(headline, bold=True, fg="green" if report.is_clean else "red")
     if rest:
         click.echo(rest)
+    if (
+        report.findings
+        and (kind := KINDS.get(report.findings[0].kind))
+        and kind.NAME != "known-error"
+    ):
+        click.echo(f"Lesson {kind.LESSON} of `ddplab lab` teaches this.")
 
 
 def _write_files(report: Report, json_file: Path | None, html_file: Path | None) -> None:
@@ -78,6 +93,8 @@ def _write_files(report: Report, json_file: Path | None, html_file: Path | None)
             "status": report.status,
             "world_size": len(report.outputs),
             "findings": report.findings,
+            "checked": report.checked,
+            "notes": report.notes,
         }
         json_file.write_bytes(msgspec.json.format(msgspec.json.encode(summary)) + b"\n")
     if html_file:

@@ -7,8 +7,13 @@ import click
 
 from ddplab._api.launching import run_script
 from ddplab._api.run import report_of
-from ddplab._cli.reporting import PROGRAM, file_options, report_and_exit
-from ddplab._diagnose.kinds import KINDS
+from ddplab._cli.reporting import (
+    PROGRAM,
+    file_options,
+    ignore_option,
+    library_option,
+    report_and_exit,
+)
 from ddplab._launcher.job import Options
 from ddplab._trace.report import Report
 
@@ -19,7 +24,8 @@ from ddplab._trace.report import Report
 @click.option("--deadline", type=float, metavar="S", help="For the whole run.")
 @click.option("--let-hang", is_flag=True, help="Wait for the backend's own timeout and error.")
 @click.option("--cpu", "on_cpu", is_flag=True, help="Rehearse a GPU script on the CPU.")
-@click.option("--ignore", multiple=True, metavar="KIND", help=f"Hide one of {', '.join(KINDS)}.")
+@ignore_option
+@library_option
 @file_options
 @click.option("-m", "is_module", is_flag=True, help="Run a module, as python -m does.")
 @click.argument("argv", nargs=-1, required=True, metavar=PROGRAM)

@@ -6,16 +6,23 @@ and `causes` decides what is to blame for that. Each module of `kinds` then writ
 
 from collections.abc import Collection
 
-from ddplab._diagnose import splits
+from ddplab._diagnose import replay, splits, summary
 from ddplab._diagnose.causes import cause_of_split, cause_of_waits
 from ddplab._diagnose.evidence import Evidence
 from ddplab._diagnose.kinds import KINDS
 from ddplab._diagnose.waits import stuck_ranks
 from ddplab._trace.findings import Finding, Status
+from ddplab._trace.report import Report
 from ddplab._trace.standing import is_fallout, timed_out
 from ddplab._trace.trace import Trace
 
 _MOST_FINDINGS = 5
+
+
+def report(trace: Trace, outputs: list[str] | None = None, ignore: Collection[str] = ()) -> Report:
+    status, findings = diagnose(trace, ignore)
+    outputs = outputs or [""] * len(trace.ranks)
+    return Report(status, findings, outputs, trace, summary.checked(trace), summary.notes(trace))
 
 
 def diagnose(trace: Trace, ignore: Collection[str] = ()) -> tuple[Status, list[Finding]]:
@@ -26,7 +33,7 @@ def diagnose(trace: Trace, ignore: Collection[str] = ()) -> tuple[Status, list[F
 
     causes = [cause_of_split(trace, split) for split in found]
     is_explained = any(split.blocks or split.stream.kind == "creations" for split in found)
-    if not is_explained and (cause := cause_of_waits(trace, stuck)):
+    if not is_explained and (cause := cause_of_waits(trace, stuck) or replay.cause(trace)):
         causes.append(cause)
     evidence = Evidence(trace, status, found, causes)
     findings = [finding for finding in _findings(evidence) if finding.kind not in ignore]
@@ -40,7 +47,9 @@ def _findings(evidence: Evidence) -> list[Finding]:
     silent: dict[object, Finding] = {}
     for time, finding in sorted(dated, key=lambda pair: pair[0]):
         if not KINDS[finding.kind].IS_SILENT:
-            loud.setdefault(finding.message, finding)
+            # One skipped step can put several groups out of step.
+            line = finding.parted and (finding.parted.file, finding.parted.line)
+            loud.setdefault(line or finding.message, finding)
         elif time < evidence.out_of_step_since:
             silent.setdefault((finding.kind, *finding.sites[0].stack), finding)
     return [*loud.values(), *silent.values()]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ddplab._trace.events import Call
 
-_SPELLINGS = ("all_gather", "all_reduce", "all_to_all", "reduce_scatter")
+_SPELLINGS = ("all_gather", "all_reduce", "all_to_all", "reduce_scatter", "gather")
 
 
 def family(call: Call) -> str:

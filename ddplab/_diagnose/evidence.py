@@ -4,7 +4,11 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from ddplab._diagnose.causes import Cause
+from msgspec.structs import replace
+
+from ddplab._diagnose.cause import Cause
+from ddplab._diagnose.parting import excerpt
+from ddplab._diagnose.parting.search import Parting
 from ddplab._diagnose.sites import Sites
 from ddplab._diagnose.splits import Split
 from ddplab._trace.events import Call
@@ -38,7 +42,17 @@ class Evidence:
             if self.status != "ok":
                 sites.with_endings()
             message, why, fix = write(self.trace, cause, call)
-            yield cause.time, Finding(kind, message, fix, sites.rows(), why)
+            finding = Finding(kind, message, fix, sites.rows(), why)
+            yield cause.time, with_parting(self.trace, finding, cause.parting, list(cause.calls))
+
+
+def with_parting(
+    trace: Trace, finding: Finding, parting: Parting | None, makers: list[int]
+) -> Finding:
+    if parting is None:
+        return finding
+    parted = excerpt.parted(trace, parting, makers)
+    return replace(finding, parted=parted, excerpt=excerpt.excerpt(trace, parting))
 
 
 def first_on_each_line(

@@ -58,7 +58,20 @@ def is_guarded(blocks: list[Block]) -> bool:
     return any(block.is_lone for block in blocks)
 
 
-def share_a_body(a: Call, b: Call) -> bool:
+def has_been_near(trace: Trace, rank: int, call: Call) -> bool:
+    """Whether the rank has made a call in the same body of a loop, so that it knows the way.
+
+    DDP's second forward() broadcasts the order of its buckets, and its first does not. A rank
+    that stopped after one step has never made that call, but has made the one in backward().
+    """
+    made = (trace.calls[call_id] for call_id in set(trace.ranks[rank].ids))
+    is_in_a_loop = any(has("loop", blocks) for blocks in call.blocks)
+    return any(
+        _share_a_body(call, other) and (is_in_a_loop or other.stack == call.stack) for other in made
+    )
+
+
+def _share_a_body(a: Call, b: Call) -> bool:
     """Whether a rank that passes the line of one must pass that of the other as often."""
     if not (a.stack and b.stack) or (a.stack[1:], a.blocks) != (b.stack[1:], b.blocks):
         return False
@@ -84,7 +97,7 @@ def _arms(trace: Trace) -> Iterator[list[Call]]:
 
 
 class CallSites:
-    """Counts passes through lines. Lines that stand in for each other count as one site.
+    """Counts calls by their line. Lines that stand in for each other count as one site.
 
     A rank that adds zeros from another branch, or receives a broadcast on another line than
     the root's, does take part. Counted by line, it would seem to be behind for ever after.
@@ -124,15 +137,13 @@ class CallSites:
         both = {line_of(a), line_of(b)}
         return not any(both <= self._lines_of(rank) for rank in range(len(self._trace.ranks)))
 
-    def count(
-        self, rank: int, site: CallSite, upto: int | None = None, *, passes: bool = False
-    ) -> int:
-        """The rank's calls at a site, up to and with call number `upto`; or only its passes."""
+    def count(self, rank: int, site: CallSite, upto: int | None = None) -> int:
+        """The rank's calls at a site, up to and with call number `upto`."""
         if (rank, upto) not in self._counts:
             ids = self._trace.ranks[rank].ids
             self._counts[rank, upto] = Counter(ids if upto is None else ids[: upto + 1])
         calls = ((self._trace.calls[call_id], n) for call_id, n in self._counts[rank, upto].items())
-        return sum(n for c, n in calls if self.of(c) == site and not (passes and c.continues))
+        return sum(n for c, n in calls if self.of(c) == site)
 
     def _lines_of(self, rank: int) -> set[CallSite]:
         if rank not in self._lines:

@@ -7,13 +7,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ddplab._diagnose.agreement import difference, same_operation
-from ddplab._trace.trace import Ints, Stream, Trace
+from ddplab._trace.standing import has_survived
+from ddplab._trace.trace import Ints, Rank, Stream, Trace
 
 _STRIDE = 4096
 
 
 class Split(NamedTuple):
     stream: Stream
+    position: int
     calls: dict[int, int]  # each rank's call at this position
     absent: list[int]  # ranks that finished without getting this far
     argument: str | None  # the one that differs, if the operation is the same
@@ -22,12 +24,18 @@ class Split(NamedTuple):
 
 
 def find(trace: Trace) -> list[Split]:
-    return [
-        split
-        for stream in trace.streams
-        if stream.kind != "any-source"
-        for split in _splits(trace, stream)
-    ]
+    found: list[Split] = []
+    for stream in trace.streams:
+        if stream.kind != "any-source" and not trace.misses_calls:
+            # A call that timed out, on a rank that then went on, was the program's own business.
+            found += itertools.takewhile(
+                lambda s: not _is_handled(trace, s), _splits(trace, stream)
+            )
+    return found
+
+
+def _is_handled(trace: Trace, split: Split) -> bool:
+    return any(has_survived(trace.ranks[rank], index) for rank, index in split.calls.items())
 
 
 def unlike_meetings(trace: Trace, stream: Stream) -> Iterator[tuple[int, dict[int, int]]]:
@@ -57,7 +65,7 @@ def _splits(trace: Trace, stream: Stream) -> Iterator[Split]:
     members = trace.members(stream)
     slots = {rank: slot for slot, rank in enumerate(members)}
     lengths = {rank: len(trace.sequence(stream, rank)) for rank in members}
-    finished = [rank for rank in members if trace.ranks[rank].succeeded]
+    finished = [rank for rank in members if _is_through(trace.ranks[rank], stream)]
     end = min((lengths[rank] for rank in finished), default=max(lengths.values()))
 
     reported = set()
@@ -85,13 +93,18 @@ def _splits(trace: Trace, stream: Stream) -> Iterator[Split]:
             yield split
 
 
+def _is_through(state: Rank, stream: Stream) -> bool:
+    """It will make no more calls in this stream, and not because it failed."""
+    return state.succeeded or (stream.group in state.closed and state.failed_at is None)
+
+
 def _split(
     trace: Trace, stream: Stream, position: int, absent: list[int], argument: str | None
 ) -> Split:
     calls = trace.meeting(stream, position)
     blocks = any(_never_got_past(trace, rank, index) for rank, index in calls.items())
     time = min(trace.ranks[rank].began[index] for rank, index in calls.items())
-    return Split(stream, calls, absent, argument, blocks, time)
+    return Split(stream, position, calls, absent, argument, blocks, time)
 
 
 def _never_got_past(trace: Trace, rank: int, index: int) -> bool:

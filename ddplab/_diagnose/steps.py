@@ -5,13 +5,51 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ddplab._trace.events import Pass, PassEnd, Step
-from ddplab._trace.trace import Stream, Trace
+from ddplab._trace.trace import ACTIVITIES, Rank, Stream, Trace
+
+_STEP = ACTIVITIES.index("step")
+
+
+class Iteration(NamedTuple):
+    """One step of training: a batch's forward and backward passes, and each optimizer's step."""
+
+    number: int  # from 1
+    calls_before: int
+    is_first: bool  # This optimizer is the first to step in it.
+
+
+def iterations(state: Rank) -> list[Iteration]:
+    """For each `optimizer.step()` of a rank, the iteration to which it belongs."""
+    found: list[Iteration] = []
+    stepped: set[int] = set()  # the optimizers, since anything else happened
+    number = calls_before = calls_at_last_step = 0
+    for did, calls in zip(state.did, state.did_after, strict=True):
+        if did < _STEP:
+            stepped.clear()
+            continue
+        if did in stepped:
+            stepped.clear()
+        if not stepped:
+            number, calls_before = number + 1, calls_at_last_step
+        found.append(Iteration(number, calls_before, is_first=not stepped))
+        stepped.add(did)
+        calls_at_last_step = calls
+    return found
+
+
+def iteration_of(step: Step, every: list[Iteration]) -> Iteration:
+    if 0 < step.steps <= len(every):
+        return every[step.steps - 1]
+    return Iteration(step.number, step.calls if step.place else 0, True)  # Format 1 has no more.
+
 
 Aligned = list[dict[int, Step]]  # for each step that several ranks wrote down, theirs
 
 
 def aligned_steps(trace: Trace) -> list[Aligned]:
     """Steps are lined up by the collective before them. Under Join, their numbers differ."""
+    if trace.misses_calls:
+        return []
     models: dict[object, dict[tuple[int, int], dict[int, Step]]] = {}
     for rank, state in enumerate(trace.ranks):
         for step in state.all(Step):
@@ -38,4 +76,5 @@ def sampler_loops(trace: Trace, rank: int) -> Iterator[Loop]:
         next_start = max(following[0].calls if following else len(state.ids), end.calls)
         last = next_start if start.is_prefetched and not end.without_grad else end.calls
         has_gradients = any(trace.call(rank, i).is_in_backward for i in range(start.calls, last))
-        yield Loop(start, end, next_start, has_gradients or end.steps > start.steps)
+        has_trained = has_gradients or end.steps > start.steps or end.backwards > 0
+        yield Loop(start, end, next_start, has_trained)

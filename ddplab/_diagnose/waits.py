@@ -42,6 +42,8 @@ def stuck_ranks(trace: Trace, *, final: bool = False) -> dict[int, Need]:
     others need. That frees more ranks, and so on. Whoever is still waiting then waits for ever.
     So a slow rank never gets anyone called stuck.
     """
+    if trace.misses_calls:
+        return {}
     able: set[int] = set()
     known: Known = {}
     blocked: dict[int, list[list[Need]]] = {}  # for each waiting thread
@@ -67,6 +69,18 @@ def stuck_ranks(trace: Trace, *, final: bool = False) -> dict[int, Need]:
             if not need.can_be_met_by(able):
                 stuck.setdefault(rank, need)
     return stuck
+
+
+def cycle(stuck: dict[int, Need]) -> dict[int, int]:
+    """By each rank of a cycle, the one that it waits for. Empty if there is no cycle."""
+    for rank in stuck:
+        path: dict[int, int] = {}
+        while rank not in path and (peers := [p for p in stuck[rank].missing if p in stuck]):
+            path[rank] = peers[0]
+            rank = peers[0]
+        if rank in path:
+            return dict(list(path.items())[list(path).index(rank) :])
+    return {}
 
 
 def _need(trace: Trace, rank: int, index: int, stream: Stream, position: int) -> Need:

@@ -7,9 +7,10 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ddplab._diagnose.kinds import KINDS
+from ddplab._diagnose.kinds import kinds_to_ignore
 from ddplab._launcher import system
 from ddplab._record.sources import Sources
+from ddplab._trace.user_files import library_paths
 
 MOST_RANKS = 64
 START_UP = 300.0  # seconds that ranks get to start and find each other, whatever the timeout
@@ -25,6 +26,7 @@ class Options:
     ignore: tuple[str, ...] = ()
     backend: str = "gloo"
     device: str = "cpu"
+    libraries: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         size: object = self.world_size
@@ -36,9 +38,8 @@ class Options:
         self.timeout = _seconds("timeout", self.timeout)
         if self.deadline is not None:
             self.deadline = _seconds("deadline", self.deadline)
-        for kind in self.ignore:
-            if kind not in KINDS:
-                raise ValueError(f"Cannot ignore {kind!r}. The kinds are {', '.join(KINDS)}.")
+        self.ignore = kinds_to_ignore(self.ignore)
+        self.libraries = library_paths(self.libraries)
         self._check_hardware()
         if self.fresh is None:
             is_asked_for = os.environ.get("DDPLAB_FRESH") == "1"

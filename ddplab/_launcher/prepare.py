@@ -34,6 +34,7 @@ def function_job(
     data, shipped = pickling.pack(function, args, labels)
 
     sources = _cells()
+    sources.libraries = options.libraries
     file = getattr(getattr(inspect.unwrap(function), "__code__", None), "co_filename", PACKAGE)
     if not file.startswith(PACKAGE):
         sources.own = (file,)
@@ -69,7 +70,8 @@ def _cells() -> Sources:
 
 def script_job(argv: Sequence[str], is_module: bool, options: Options) -> Job:
     path, own = find_program(argv[0], is_module)
-    return Job(options, Sources(own=(own,)), is_module=is_module, argv=list(argv), path=path)
+    sources = Sources(own=(own,), libraries=options.libraries)
+    return Job(options, sources, is_module=is_module, argv=list(argv), path=path)
 
 
 def find_program(name: str, is_module: bool) -> tuple[list[str], str]:

@@ -16,6 +16,7 @@ from ddplab._launcher import pickling
 from ddplab._launcher.job import Job
 from ddplab._record import private
 from ddplab._record.groups import Groups
+from ddplab._record.lines import Lines
 from ddplab._record.patching import patch
 from ddplab._record.recorder import Recorder
 from ddplab._record.sources import Sources
@@ -37,16 +38,18 @@ def run_function(job: Job, data: bytes, result: Path, recorder: Recorder, groups
     dist.init_process_group(job.options.backend)
     groups.is_start_up = False
     recorder.write(Started(time.time()))
+    Lines(recorder).follow()
     pickling.save_result(function(rank, *args), shipped, result)
 
 
-def run_script(job: Job) -> None:
+def run_script(job: Job, recorder: Recorder) -> None:
     """As `python script.py` or `python -m module` would."""
     spawning.refuse()
     lightning.fit_devices(job.on_cpu)
     if job.on_cpu:
         devices.map_to_the_cpu(job.sources)
     main = _new_main()
+    Lines(recorder).follow()
     if job.is_module:
         private.get(private.RUN_MODULE)(job.argv[0])
         return

@@ -58,11 +58,11 @@ def _live(job: Job, folder: Folder, rank: int) -> None:
     margin = 0 if options.let_hang else _BACKEND_MARGIN
     groups = hooks.install(recorder, timedelta(seconds=options.timeout + margin))
 
-    recorder.open(folder.events(rank), Started(time.time()))
+    recorder.open(folder.events(rank), rank, options.world_size, Started(time.time()))
     recorder.start_here()
     try:
         if job.function is None:
-            programs.run_script(job)
+            programs.run_script(job, recorder)
         else:
             programs.run_function(job, job.function, folder.result(rank), recorder, groups)
     except BaseException as error:
@@ -77,6 +77,8 @@ def _live(job: Job, folder: Folder, rank: int) -> None:
     # What the interpreter does at exit, but we stay, so that peers who wait for us really block.
     private.get(private.JOIN_THREADS)()
     private.get(private.RUN_EXIT_HANDLERS)()
+    recorder.observers.tell("on_pause")
+    sys.settrace(None)
     _each_file("flush")
     recorder.write(Finished(time.time()))
     recorder.stop()

@@ -1,9 +1,9 @@
 """How ranks find each other: a store on a free loopback port, and torchrun's variables."""
 
-import itertools
 import os
 import socket
 import time
+from collections import Counter
 from datetime import timedelta
 from typing import Any
 
@@ -40,14 +40,17 @@ def set_up(folder: Folder, rank: int, world_size: int) -> None:
     if interface := system.loopback_interface():
         os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
 
-    attempts = itertools.count()
+    attempts: Counter[object] = Counter()
 
     @patch(private.CREATE_STORE)
-    def connect(*_: Any, **__: Any) -> dist.Store:
+    def connect(original: Any, host: str, named_port: int, /, *_: Any, **__: Any) -> dist.Store:
         # Whatever address the program names, it gets our store, so no two runs clash over a
         # port. Each default group has its own keys: a second must not read the first one's.
         store = dist.TCPStore(HOST, port, is_master=False, timeout=timedelta(seconds=START_UP))
-        return dist.PrefixStore(f"ddplab/{next(attempts)}", store)
+        # Later on, ranks may split up into several worlds, which they tell apart by the port.
+        world = named_port if attempts else "first"
+        attempts[world] += 1
+        return dist.PrefixStore(f"ddplab/{world}/{attempts[world]}", store)
 
 
 def _serve(folder: Folder) -> int:

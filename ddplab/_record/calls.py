@@ -4,6 +4,7 @@ Patching `dist.all_reduce` would miss the calls that DDP makes from C++. Everyth
 torch's dispatcher, though, where a kernel at the BackendSelect key runs just before gloo's.
 """
 
+import functools
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -15,7 +16,7 @@ import torch.distributed as dist
 from ddplab._record import private
 from ddplab._record.groups import Groups
 from ddplab._record.observers import Made
-from ddplab._record.operators import OPERATORS, Operator, arguments_of, first_tensor
+from ddplab._record.operators import LOCAL, OPERATORS, Operator, arguments_of, first_tensor
 from ddplab._record.patching import never_compile
 from ddplab._record.recorder import Recorder
 from ddplab._record.waits import Pending, Waits
@@ -26,9 +27,29 @@ kernels: list[tuple[torch.library.Library, Any, Callable[..., Any]]] = []
 
 
 def install(recorder: Recorder, groups: Groups, waits: Waits) -> None:
-    for name, operator in OPERATORS.items():
-        if packet := getattr(torch.ops.c10d, name, None):
-            register(packet.default, _Kernel(packet.default, operator, recorder, groups, waits).run)
+    for name in operator_names():
+        overload = getattr(torch.ops.c10d, name).default
+        if name in OPERATORS:
+            register(overload, _Kernel(overload, OPERATORS[name], recorder, groups, waits).run)
+        elif name not in LOCAL:
+            register(overload, _unknown(overload, recorder))
+
+
+@functools.cache
+def operator_names() -> list[str]:
+    """Those of this version of torch."""
+    names = (name.partition("::") for name in private.get(private.ALL_OPERATORS)())
+    return [name for namespace, _, name in names if namespace == "c10d" and "." not in name]
+
+
+def _unknown(overload: Any, recorder: Recorder) -> Callable[..., Any]:
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if recorder.is_on:
+            reason = LookupError(f"it is new in torch {torch.__version__}. Upgrade ddplab")
+            recorder.lose(f"calls of {overload.name()}", reason)
+        return overload.redispatch(keys & _keys_below(), *args, **kwargs)
+
+    return kernel
 
 
 def install_functional(waits: Waits) -> None:
@@ -73,7 +94,11 @@ class _Kernel:
 
         task = self._backward_pass()
         thread = recorder.threads.current(in_backward=task != -1)
-        call, is_async = self._begin(given, group, thread, sys._getframe().f_back, task != -1)
+        try:
+            call, is_async = self._begin(given, group, thread, sys._getframe().f_back, task != -1)
+        except Exception as error:
+            recorder.lose(f"a call of {self._operator.op}", error, missed_calls=True)
+            return self._redispatch(*onward)
         recorder.observers.tell("on_call", call)
         if not self._returns_work:
             return recorder.until_done(thread, self._redispatch, *onward)
@@ -122,5 +147,7 @@ class _Kernel:
             source = "library" if place.origin == "user" else place.origin, "backward"
         known_ops = self._reduce_ops if place.is_autograds else {}
         arguments = arguments_of(self._operator, given, group, known_ops, frame)
+        if self._groups.may_time_out(group, place):
+            arguments = arguments._replace(bounded=True)
         number = self._recorder.begin(arguments, place, source, continues, thread, not is_async)
         return Made(number, op, given[self._names[0]], place, frame, in_backward), is_async

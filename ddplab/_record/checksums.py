@@ -5,12 +5,16 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
+from ddplab._record import private
+
 _MOST_ELEMENTS = 1 << 12  # of one tensor, evenly spread
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Not sharded, sparse or without data."""
     is_dense = tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested)
+    if private.get(private.IS_WRAPPED)(tensor):  # by torch.func
+        return False
     return type(tensor.data) is torch.Tensor and is_dense and not tensor.is_quantized
 
 

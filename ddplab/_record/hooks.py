@@ -5,6 +5,7 @@ from collections.abc import Callable
 from datetime import timedelta
 
 from ddplab._record import calls, training
+from ddplab._record.activities import Activities
 from ddplab._record.groups import Groups
 from ddplab._record.names import Names
 from ddplab._record.recorder import Recorder
@@ -12,7 +13,7 @@ from ddplab._record.replicas import Replicas
 from ddplab._record.samplers import Samplers
 from ddplab._record.waits import Waits
 
-OBSERVERS = (Names, Replicas, Samplers)
+OBSERVERS = (Activities, Names, Replicas, Samplers)
 
 
 def install(recorder: Recorder, timeout: timedelta | None) -> Groups:
@@ -30,7 +31,8 @@ def install(recorder: Recorder, timeout: timedelta | None) -> Groups:
         "DDP's models": lambda: training.watch_models(recorder, groups),
         "optimizers": lambda: training.watch_optimizers(recorder),
         "samplers": lambda: training.watch_samplers(recorder),
-        "threads": recorder.threads.install,
+        "data loading and backward passes": lambda: training.watch_activities(recorder),
+        "threads": lambda: recorder.threads.install(recorder.sources),
     }
     for what, part in parts.items():
         try:

@@ -1,5 +1,6 @@
 """The short strings in the frames that make a call: the `name` of `for name in metrics`."""
 
+import ctypes
 import dis
 import functools
 import inspect
@@ -8,12 +9,14 @@ from collections import Counter
 from types import CodeType, FrameType
 from typing import Any
 
+from ddplab._record.labels import labels
 from ddplab._record.observers import Made, Observer
 from ddplab._record.operators import MIXING
 from ddplab._record.origins import HOOKS, PLAIN
-from ddplab._record.places import Place
+from ddplab._record.places import Place, span
 from ddplab._record.recorder import Recorder
 from ddplab._record.sources import printable
+from ddplab._record.syntax import ancestors
 from ddplab._trace import events as ev
 
 _LONGEST = 80
@@ -28,6 +31,7 @@ class Names(Observer):
         self._recorder = recorder
         self._disguise = ev.hashed if recorder.is_standalone else printable
         self._counts: Counter[int] = Counter()
+        self._variables: dict[int, list[tuple[str, ...]]] = {}
 
     def on_call(self, call: Made) -> None:
         is_mixing = call.op in MIXING and not (call.in_backward or call.place.waited_in_cpp)
@@ -38,13 +42,28 @@ class Names(Observer):
         count = self._counts[place.number] = self._counts[place.number] + 1
         if count > _FIRST and (count - 1) % _EVERY >= _ROW:
             return None
-        values: dict[str, str] = {}
+        frames = []
         while frame is not None:
-            if variables := _candidates(frame.f_code):
-                for variable, text in _strings(frame, variables):
-                    values.setdefault(f"{frame.f_code.co_name}:{variable}", self._disguise(text))
+            frames.append(frame)
             frame = frame.f_back
+        if place.number not in self._variables:
+            self._variables[place.number] = self._choose(frames)
+        values: dict[str, str] = {}
+        for frame, variables in zip(frames, self._variables[place.number], strict=False):
+            for variable, text in _strings(frame, variables) if variables else ():
+                values.setdefault(f"{frame.f_code.co_name}:{variable}", self._disguise(text))
         return values
+
+    def _choose(self, frames: list[FrameType]) -> list[tuple[str, ...]]:
+        """For each frame, the variables to read."""
+        chosen, is_innermost = [], True
+        for frame in frames:
+            variables = _candidates(frame.f_code)
+            if self._recorder.sources.is_users(frame.f_code.co_filename):
+                wanted = labels(ancestors(*span(frame)), is_innermost)
+                variables, is_innermost = tuple(v for v in variables if v in wanted), False
+            chosen.append(variables)
+        return chosen
 
 
 @functools.lru_cache(maxsize=4096)
@@ -73,7 +92,9 @@ def _strings(frame: FrameType, variables: tuple[str, ...]) -> list[tuple[str, st
     # their tensors alive. We empty it, unless the program holds it too, from locals().
     code = frame.f_code
     is_copy = type(values) is dict and code.co_flags & inspect.CO_OPTIMIZED
-    if is_copy and sys.getrefcount(values) <= 3 and frame.f_trace is None:
+    if is_copy and sys.getrefcount(values) <= 3:
+        # A traced frame would fill the copy again on its next line. This tells it not to.
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
         for variable in code.co_varnames + code.co_cellvars + code.co_freevars:
             values.pop(variable, None)
     return found

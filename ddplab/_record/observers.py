@@ -5,6 +5,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from ddplab._record.places import Place
+from ddplab._trace.events import Activity
 
 
 class Made(NamedTuple):
@@ -23,6 +24,9 @@ class Observer:
 
     sees = ""  # for the report, should it be lost: "DDP's replicas and batches"
 
+    def on_pause(self) -> None:
+        """The main thread is about to make a call, to wait for one, or to end."""
+
     def on_call(self, call: Made) -> None:
         """The call is about to start."""
 
@@ -34,6 +38,12 @@ class Observer:
 
     def on_forward(self, model: Any, inputs: object) -> None:
         """A DDP model is called, with gradients on."""
+
+    def on_start(self, what: Activity) -> None:
+        """The rank starts to load a batch, to run a DDP model, or to run a backward pass."""
+
+    def on_end(self, what: Activity) -> None:
+        """It has done so."""
 
     def on_step(self, optimizer: Any) -> None:
         """The outermost `optimizer.step()` has ended."""

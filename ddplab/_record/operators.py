@@ -31,6 +31,7 @@ OPERATORS = {
     "allgather_coalesced_": Operator("all_gather_coalesced", "input_list"),
     "allgather_into_tensor_coalesced_": Operator("all_gather_coalesced", "inputs"),
     "gather_": Operator("gather", "input_tensors"),
+    "gather_into_tensor_": Operator("gather_single", "input_tensor"),
     "scatter_": Operator("scatter", "output_tensors"),
     "reduce_scatter_": Operator("reduce_scatter", "output_tensors", sends="input_tensors"),
     "_reduce_scatter_base_": Operator("reduce_scatter_tensor", "output_tensor"),
@@ -43,6 +44,7 @@ OPERATORS = {
     "recv_": Operator("recv", "tensors"),
     "recv_any_source_": Operator("recv", "tensors"),
 }
+LOCAL = ("check_for_nan",)  # They involve no other rank.
 
 # For these gloo takes the address of a tensor and ignores its strides. Others copy, or refuse.
 IN_PLACE = ("all_reduce", "broadcast", "reduce", "scatter")

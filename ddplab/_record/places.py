@@ -5,7 +5,8 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 from ddplab._record.origins import HOOKS, PLAIN, is_in_a_layer, origin_of
-from ddplab._record.sources import Position, Sources, blocks, called
+from ddplab._record.sources import Sources
+from ddplab._record.syntax import Position, blocks, called, is_caught
 from ddplab._trace.events import Block, Origin, Stack
 
 
@@ -18,6 +19,7 @@ class Place(NamedTuple):
     in_layer: bool
     waited_in_cpp: bool  # DDP waits for it where no hook sees that
     is_autograds: bool  # made by the engine itself, as DDP's gradient calls are: no Python between
+    is_caught: bool  # an exception from it could be handled by the user
     is_direct: bool  # the user's line called torch.distributed itself
     entry: int  # how far out the frame lies that the user's line called, or -1
     codes: list[CodeType]  # kept alive, since the cache knows them by their id()
@@ -49,25 +51,26 @@ class Places:
         users = list(itertools.compress(frames, is_users))
         depth = is_users.index(True) if users else len(frames)
         between = [code for code in codes[:depth] if not code.co_filename.startswith(HOOKS)]
-        origin, via = origin_of(between, lambda: called(*_span(users[0])) if users else "")
+        origin, via = origin_of(between, lambda: called(*span(users[0])) if users else "")
         return Place(
             number=next(self._numbers),
             stack=self._sources.stack(
                 (f.f_code.co_filename, f.f_lineno or 0, f.f_code.co_name) for f in users
             ),
-            blocks=tuple(blocks(*_span(frame)) for frame in users),
+            blocks=tuple(blocks(*span(frame)) for frame in users),
             origin=origin,
             via=via,
             in_layer=is_in_a_layer(codes),
             waited_in_cpp=origin in ("ddp-constructor", "ddp-forward"),
             is_autograds=bool(codes) and codes[0].co_name == "_engine_run_backward",
+            is_caught=any(is_caught(*span(frame)) for frame in users),
             is_direct=bool(users) and all(code.co_filename.endswith(PLAIN) for code in between),
             entry=depth - 1 if users else -1,
             codes=codes,
         )
 
 
-def _span(frame: FrameType) -> tuple[str, Position, Position]:
+def span(frame: FrameType) -> tuple[str, Position, Position]:
     positions = itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None)
     line, last_line, column, last_column = next(positions, (None,) * 4)
     if line is None or last_line is None or column is None or last_column is None:

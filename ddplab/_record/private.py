@@ -4,6 +4,7 @@ Those of torch's operators are in `operators`, and those of functions that we on
 frames are in `origins`.
 """
 
+import functools
 import pkgutil
 from typing import Any
 
@@ -20,6 +21,7 @@ CREATE_STORE = "torch.distributed.rendezvous:_create_c10d_store"  # behind env:/
 DISPATCH_KEY = "torch._C:DispatchKey"
 KEYS_AFTER = "torch._C:_dispatch_keyset_full_after"
 SCHEMA = "torch._C:_get_schema"
+ALL_OPERATORS = "torch._C:_dispatch_get_all_op_names"
 BACKWARD_PASS = "torch._C:_current_graph_task_id"
 AFTER_BACKWARD = "torch.autograd:Variable._execution_engine.queue_callback"
 WAIT_TENSOR = "torch:ops._c10d_functional.wait_tensor.default"
@@ -29,6 +31,9 @@ BROADCAST_BUFFERS = "torch.distributed:_broadcast_coalesced"
 
 # Training. A wrapper round DDP's forward() itself would stand in torch.compile's way.
 BEFORE_FORWARD = _DDP + "_pre_forward"
+AFTER_FORWARD = _DDP + "_post_forward"
+NEXT_BATCH = "torch.utils.data.dataloader:_BaseDataLoaderIter.__next__"
+IS_WRAPPED = "torch._C:_functorch.is_functorch_wrapped_tensor"
 FRAME_ACTION = "torch._C:_dynamo.eval_frame._FrameAction"
 FRAME_STRATEGY = "torch._C:_dynamo.eval_frame._FrameExecStrategy"
 SET_FRAME_STRATEGY = "torch._C:_dynamo.eval_frame.set_code_exec_strategy"
@@ -43,6 +48,7 @@ PROCESS_CONFIG = "multiprocessing.process:_current_process._config"
 FINALIZERS = "weakref:finalize._registry"
 
 
+@functools.cache
 def get(name: str) -> Any:
-    """Raises AttributeError or ImportError in a version that lacks it."""
+    """As it was when first asked for. Raises AttributeError or ImportError if it is missing."""
     return pkgutil.resolve_name(name)

@@ -24,7 +24,7 @@ from ddplab._trace.origins import name_of
 Result = TypeVar("Result")
 Source = tuple[ev.Origin, str]  # as Call.origin and Call.via
 _encode = msgspec.json.Encoder().encode
-_CONTROL_FLOW = (StopIteration, StopAsyncIteration, GeneratorExit)
+CONTROL_FLOW = (StopIteration, StopAsyncIteration, GeneratorExit)
 _MOST_DEFINITIONS = 10_000  # remembered at once, for programs whose shapes never repeat
 
 
@@ -33,13 +33,16 @@ class Recorder:
         self.is_on = False
         self.sources = sources
         self.calls = 0
+        self.blocked = 0.0  # seconds for which the main thread has waited in calls
+        self._blocked_since: float | None = None
         self._places = Places(sources)
         self.is_standalone = is_standalone
         self.observers = Observers(self.lose)
         self.threads = Threads(self.write)
         self._losses: list[ev.Lost] = []
 
-    def open(self, path: Path, *first: ev.Event) -> None:
+    def open(self, path: Path, rank: int, world_size: int, *first: ev.Event) -> None:
+        self.identity = rank, world_size
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
         self._file = os.open(path, flags, 0o666)
         self._lock = threading.RLock()
@@ -53,9 +56,11 @@ class Recorder:
     def stop(self) -> None:
         self.is_on = self.threads.is_on = False
 
-    def lose(self, what: str, error: Exception) -> None:
+    def lose(self, what: str, error: Exception, *, missed_calls: bool = False) -> None:
         """A part of ddplab has failed. The job goes on, and its report says what was not seen."""
-        loss = ev.Lost(what, str(self.sources.error(error)).partition("\n")[0][:200])
+        loss = ev.Lost(what, str(self.sources.error(error)).partition("\n")[0][:200], missed_calls)
+        if any(known.what == what for known in self._losses):
+            return
         self._losses.append(loss)
         self.write(loss)
         if self.is_standalone:  # Nobody may look at the recording until it is too late.
@@ -106,7 +111,10 @@ class Recorder:
         """Write down a call that is about to start, and return its number."""
         exception = sys.exception()
         handling = None if exception is None else self._handling(exception)
-        key = (given, place.number, source, continues, handling, blocks)
+        in_thread = thread != ev.MAIN_THREAD
+        key = (given, place.number, source, continues, handling, blocks, in_thread)
+        if not in_thread:
+            self.observers.tell("on_pause")
         with self._lock:
             call_id = self._ids.get(key)
             if call_id is None:
@@ -119,24 +127,41 @@ class Recorder:
                 needs_wait = (
                     not blocks and place.is_direct and not call.via.startswith(("batch", "_"))
                 )
-                self.write(ev.Define(call_id, replace(call, needs_wait=needs_wait)))
-            self.write(ev.Begin(call_id, time.time(), thread, blocks))
+                self.write(
+                    ev.Define(call_id, replace(call, needs_wait=needs_wait, in_thread=in_thread))
+                )
+            self.write(ev.Begin(call_id, now := time.time(), thread, blocks))
+            if blocks and not in_thread:
+                self._blocked_since = now
             self.calls += 1
             return self.calls - 1
+
+    def wait(self, calls: tuple[int, ...], thread: int, bounded: bool = False) -> None:
+        """Write down that a thread is about to wait for asynchronous calls."""
+        if thread == ev.MAIN_THREAD:
+            self.observers.tell("on_pause")
+            self._blocked_since = time.time()
+        self.write(ev.Wait(calls, time.time(), thread, bounded))
+
+    def done(self, thread: int, failed: bool = False, source: int | None = None) -> None:
+        self.write(ev.Done(now := time.time(), thread, failed, source))
+        if thread == ev.MAIN_THREAD and self._blocked_since is not None:
+            self.blocked += now - self._blocked_since
+            self._blocked_since = None
 
     def until_done(self, thread: int, wait: Callable[..., Result], *args: Any) -> Result:
         """Run the wait that the last `Begin` or `Wait` announced, and write how it ended."""
         try:
             result = wait(*args)
         except BaseException:
-            self.write(ev.Done(time.time(), thread, failed=True))
+            self.done(thread, failed=True)
             raise
-        self.write(ev.Done(time.time(), thread))
+        self.done(thread)
         return result
 
     def _handling(self, exception: BaseException) -> ev.Error | None:
         is_clean_exit = isinstance(exception, SystemExit) and not exception.code
-        if is_clean_exit or isinstance(exception, _CONTROL_FLOW):
+        if is_clean_exit or isinstance(exception, CONTROL_FLOW):
             return None
         error = self.sources.error(exception)
         return error if error.stack else None  # else it is a library's own business

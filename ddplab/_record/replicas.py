@@ -20,6 +20,7 @@ class _Replica:
     group: str
     number: int
     every_step_until: int
+    wrapped: set[int]  # ids: torch refuses to swap a tensor that has a weak reference
     steps: int = 0
     next_checked: int = 1
     calls: int = -1  # the rank's, at the last step
@@ -44,13 +45,15 @@ class Replicas(Observer):
         self._models: Counter[str] = Counter()  # by group
         self._replicas: weakref.WeakKeyDictionary[Any, _Replica] = weakref.WeakKeyDictionary()
         self._trains: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
+        self._steps = 0
         self._awaits_gradient: _Replica | None = None
 
     def on_model(self, model: Any, group: str) -> None:
         # The more a checksum costs, the sooner they thin out.
         size = sum(parameter.numel() for parameter in model.parameters())
         until = 200 if size < 100_000 else 20 if size < 10_000_000 else 4
-        self._replicas[model] = _Replica(group, self._models[group], until)
+        wrapped = set(map(id, model.parameters()))
+        self._replicas[model] = _Replica(group, self._models[group], until, wrapped)
         self._models[group] += 1
         self._trains.clear()
 
@@ -71,6 +74,7 @@ class Replicas(Observer):
                 replica.gradient = checksums.of_tensor(tensor)
 
     def on_step(self, optimizer: Any) -> None:
+        self._steps += 1
         trained = self._trains.get(optimizer)
         if trained is None:
             ids = {id(p) for group in optimizer.param_groups for p in group["params"]}
@@ -89,7 +93,7 @@ class Replicas(Observer):
         if not is_due:
             return
         parameters = {
-            name: checksums.of_tensor(parameter)
+            name: parameter
             for name, parameter in model.module.named_parameters()
             if name not in model.parameters_to_ignore
             and parameter.requires_grad
@@ -105,13 +109,15 @@ class Replicas(Observer):
                 number=replica.steps,
                 place=replica.place,
                 stack=self._recorder.here().stack,
-                parameters=parameters,
+                parameters={name: checksums.of_tensor(p) for name, p in parameters.items()},
                 settings=checksums.of_text(settings),
                 forwards=replica.forwards,
                 synced=replica.synced,
                 forward=replica.forward,
                 batch=replica.batch if replica.forwards else None,
                 gradient=replica.gradient,
+                steps=self._steps,
+                strangers=tuple(n for n, p in parameters.items() if id(p) not in replica.wrapped),
             )
         )
         gap = 1 if replica.steps < replica.every_step_until else replica.steps // 2

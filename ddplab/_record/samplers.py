@@ -8,7 +8,7 @@ import torch
 from ddplab._record import checksums
 from ddplab._record.observers import Made, Observer
 from ddplab._record.recorder import Recorder
-from ddplab._trace.events import Counted, Pass, PassEnd
+from ddplab._trace.events import Activity, Counted, Pass, PassEnd
 
 _SUMS_LOOKED_AT = 32  # after a padded pass
 _LARGEST_SUM = 1 << 16
@@ -19,6 +19,7 @@ class _Begun(NamedTuple):
     padded_length: int  # the dataset's, or 0 if it needs no padding
     without_grad: bool
     no_grads: int  # how often the program had entered no_grad
+    backwards: int
 
 
 class Samplers(Observer):
@@ -27,7 +28,7 @@ class Samplers(Observer):
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._begun: dict[object, _Begun] = {}
-        self._passes = self._models = self._steps = self._no_grads = 0
+        self._passes = self._models = self._steps = self._no_grads = self._backwards = 0
         self._padded_length = 0  # of the dataset whose padded pass was the last to end
         self._sums_left = 0
 
@@ -36,6 +37,10 @@ class Samplers(Observer):
 
     def on_step(self, optimizer: Any) -> None:
         self._steps += 1
+
+    def on_end(self, what: Activity) -> None:
+        if what == "backward":
+            self._backwards += 1
 
     def on_no_grad(self) -> None:
         self._no_grads += 1
@@ -59,14 +64,17 @@ class Samplers(Observer):
         )
         padded = length if sampler.total_size > length else 0
         without_grad = not torch.is_grad_enabled()
-        self._begun[token] = _Begun(self._passes, padded, without_grad, self._no_grads)
+        self._begun[token] = _Begun(
+            self._passes, padded, without_grad, self._no_grads, self._backwards
+        )
         self._passes += 1
         self._sums_left = 0
 
     def on_pass_end(self, token: object) -> None:
         begun = self._begun.pop(token)
         saw_no_grad = begun.without_grad or self._no_grads > begun.no_grads  # inside the loop
-        self._recorder.write(PassEnd(begun.number, self._recorder.calls, self._steps, saw_no_grad))
+        calls, backwards = self._recorder.calls, self._backwards - begun.backwards
+        self._recorder.write(PassEnd(begun.number, calls, self._steps, saw_no_grad, backwards))
         if saw_no_grad and begun.padded_length:
             self._padded_length, self._sums_left = begun.padded_length, _SUMS_LOOKED_AT
 

@@ -1,11 +1,15 @@
 """The threads of a rank. It is not stuck while another of them could still make a call."""
 
+import sys
 import threading
+import weakref
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 from ddplab._record import private
 from ddplab._record.patching import patch
+from ddplab._record.sources import Sources
 from ddplab._trace import events as ev
 
 
@@ -16,8 +20,18 @@ class Threads:
         self._write = write
         self._may_call: dict[int, bool] = {}  # is it a daemon?
         self._pythons: set[int] = set()  # as against those that C++ started
+        self._users: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
-    def install(self) -> None:
+    def install(self, sources: Sources) -> None:
+        @patch("threading:Thread.start")
+        def start(original: Any, thread: threading.Thread) -> None:
+            # It is the user's if their line starts it, or if it runs a function of theirs.
+            functions = thread.run, getattr(thread, "_target", None)
+            codes = [sys._getframe(2).f_code, *(getattr(f, "__code__", None) for f in functions)]
+            if any(isinstance(c, CodeType) and sources.is_users(c.co_filename) for c in codes):
+                self._users.add(thread)
+            original(thread)
+
         @patch(private.RUN_THREAD)
         def run(original: Any, thread: threading.Thread) -> None:
             if self.is_on:  # After a fork, the lock may be held for ever.
@@ -49,7 +63,8 @@ class Threads:
 
     def _started(self, ident: int, thread: threading.Thread) -> None:
         self._pythons.add(ident)
-        if not thread.daemon:  # Libraries leave many daemons about. One counts once it calls.
+        # Libraries leave many daemons about. One of theirs counts only once it makes a call.
+        if not thread.daemon or thread in self._users:
             self._count(ident, thread.daemon)
 
     def _count(self, ident: int, is_daemon: bool) -> None:

@@ -1,5 +1,6 @@
 """Hooks on models, optimizers and samplers. They only tell the observers what happens."""
 
+import functools
 import itertools
 import sys
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from ddplab._record import private
 from ddplab._record.groups import Groups
 from ddplab._record.patching import never_compile, patch
 from ddplab._record.recorder import Recorder
+from ddplab._trace.events import Activity
 
 
 def watch_models(recorder: Recorder, groups: Groups) -> None:
@@ -20,13 +22,38 @@ def watch_models(recorder: Recorder, groups: Groups) -> None:
     def construct(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> None:
         original(model, *args, **kwargs)
         if recorder.is_on and (group := groups.find(model.process_group)):
+            groups.handles.used_by(model)
             recorder.observers.tell("on_model", model, group.name)
 
     @patch(private.BEFORE_FORWARD)
     def before_forward(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and torch.is_grad_enabled() and recorder.is_on:
-            recorder.observers.tell("on_forward", model, (args, kwargs))
+        if not torch.compiler.is_compiling() and recorder.is_on:
+            if torch.is_grad_enabled():
+                recorder.observers.tell("on_forward", model, (args, kwargs))
+            recorder.observers.tell("on_start", "forward")
         return original(model, *args, **kwargs)
+
+    @patch(private.AFTER_FORWARD)
+    def after_forward(original: Any, /, *args: Any) -> Any:
+        if not torch.compiler.is_compiling() and recorder.is_on:
+            recorder.observers.tell("on_end", "forward")
+        return original(*args)
+
+
+def watch_activities(recorder: Recorder) -> None:
+    backward_pass = private.get(private.BACKWARD_PASS)
+
+    def timed(what: Activity, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # Checkpointing runs one backward pass inside another.
+        if torch.compiler.is_compiling() or not recorder.is_on or backward_pass() != -1:
+            return original(*args, **kwargs)
+        recorder.observers.tell("on_start", what)
+        result = original(*args, **kwargs)
+        recorder.observers.tell("on_end", what)
+        return result
+
+    patch(private.NEXT_BATCH)(functools.partial(timed, "data loading"))
+    patch("torch.autograd:backward")(functools.partial(timed, "backward"))
 
 
 def watch_optimizers(recorder: Recorder) -> None:

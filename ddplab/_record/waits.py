@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-import time
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ import torch.distributed as dist
 from ddplab._record import private
 from ddplab._record.patching import patch
 from ddplab._record.recorder import Recorder
-from ddplab._trace.events import Claimed, Done, Wait
+from ddplab._trace.events import Claimed
 
 _MOST_TENSORS = 1024
 
@@ -65,8 +64,8 @@ class Waits:
             calls = tuple(self._backward.pop(task))
             self._latest.work = None
             thread = self._recorder.threads.current(in_backward=True)
-            self._recorder.write(Wait(calls, time.time(), thread))
-            queue(lambda: self._recorder.write(Done(time.time(), thread)))
+            self._recorder.wait(calls, thread)
+            queue(lambda: self._recorder.done(thread))
 
         if task not in self._backward:
             self._backward[task] = []
@@ -85,7 +84,7 @@ class Waits:
     def _announce(self, pending: Pending, bounded: bool) -> int:
         self._latest.work = None
         thread = self._recorder.threads.current(self._backward_pass() != -1)
-        self._recorder.write(Wait((pending.call,), time.time(), thread, bounded))
+        self._recorder.wait((pending.call,), thread, bounded)
         return thread
 
     def _broadcast_buffers(self, original: Any, /, *args: Any) -> Any:
@@ -101,16 +100,16 @@ class Waits:
         if pending is None:
             return original(handle, *args, **kwargs)
         thread = self._announce(pending, bounded=any(args) or any(kwargs.values()))
-        done = Done(0.0, thread, failed=True)
         try:
             result = original(handle, *args, **kwargs)
-            done.failed = False
-            if pending.senders:
-                done.source = pending.senders[private.get(private.SOURCE_RANK)(handle)]
-            return result
-        finally:
-            done.time = time.time()
-            self._recorder.write(done)
+        except BaseException:
+            self._recorder.done(thread, failed=True)
+            raise
+        source = None
+        if pending.senders:
+            source = pending.senders[private.get(private.SOURCE_RANK)(handle)]
+        self._recorder.done(thread, source=source)
+        return result
 
     def _derive(self, original: Any, handle: Any, /, *args: Any, **kwargs: Any) -> Any:
         """To wait for a future that comes from a call's handle is to wait for the call."""

@@ -34,9 +34,16 @@ class _Entry(msgspec.Struct):
     state: str = ""
     retired: bool = False
     is_p2p: bool = False
+    p2p_seq_id: int = 0
+    record_id: int = 0
     input_sizes: list[list[int]] = []
     input_dtypes: list[str] = []
     frames: list[_Frame] = []
+
+    @property
+    def message(self) -> re.Match[str] | None:
+        """The name of a send is "nccl:send 0->1", and that of its receive "nccl:recv 1<-0"."""
+        return re.search(r":(?P<op>send|recv) \d+(->|<-)(?P<peer>\d+)$", self.profiling_name)
 
     @property
     def is_complete(self) -> bool:
@@ -73,12 +80,15 @@ def rank_of(path: Path) -> int | None:
 def read(dumps: dict[int, Dump]) -> Trace:
     # A sequence number counts a group's collectives. Those of a batch share one.
     calls: dict[str, dict[int, dict[int, _Entry]]] = {}
+    kept = _messages(dumps)
     for rank, dump in dumps.items():
+        for entry in kept[rank]:
+            calls.setdefault(entry.process_group[0], {})
         for entry in (entry for entry in dump.entries if not entry.is_p2p):
             by_rank = calls.setdefault(entry.process_group[0], {})
             by_rank.setdefault(rank, {})[entry.collective_seq_id] = entry
     if not calls:
-        raise ValueError("These dumps hold no collective. Was TORCH_FR_BUFFER_SIZE above 0?")
+        raise ValueError("These dumps hold no call. Was TORCH_FR_BUFFER_SIZE above 0?")
     tables = {
         (name, str(c.get("ranks"))) for d in dumps.values() for name, c in d.pg_config.items()
     }
@@ -86,30 +96,66 @@ def read(dumps: dict[int, Dump]) -> Trace:
     trace = Trace(1 + max(*dumps, 0, *(rank for ranks in listed.values() for rank in ranks)))
     trace.is_recording = True
 
-    kept: dict[int, list[_Entry]] = {rank: [] for rank in dumps}
+    every = [entry for dump in dumps.values() for entry in dump.entries]
+    defaults = {entry.process_group[0] for entry in every if entry.process_group[1] == "default_pg"}
+    backends = {entry.process_group[0]: entry.profiling_name.partition(":")[0] for entry in every}
     for name, by_rank in calls.items():
         # Gloo's dumps have no table of groups. The default group is everyone, though.
-        is_default = any(e.process_group[1] == "default_pg" for e in by_rank[min(by_rank)].values())
-        members = listed.get(name) or (range(len(trace.ranks)) if is_default else sorted(by_rank))
-        trace.groups[name] = ev.Group(name, tuple(members))
-        start = max(map(min, by_rank.values()))  # The recorder is a ring: keep what all still hold.
+        members = listed.get(name) or (
+            range(len(trace.ranks)) if name in defaults else sorted(by_rank)
+        )
+        trace.groups[name] = ev.Group(name, tuple(members), backend=backends[name])
+        if backends[name] == "gloo" and by_rank.keys() == set(members):
+            _retire_those_that_met(list(by_rank.values()))
+        # The recorder is a ring: keep what all still hold.
+        start = max(map(min, by_rank.values()), default=0)
         for rank, entries in by_rank.items():
             kept[rank] += [entry for number, entry in entries.items() if number >= start]
     for rank, mine in kept.items():
-        trace.add(rank, list(_events(sorted(mine, key=lambda entry: entry.time_created_ns))))
-    earliest = min(state.began[0] for state in trace.ranks if state.ids)
+        known = (entry for entry in mine if not entry.is_p2p or _peer(trace, entry) is not None)
+        trace.add(rank, list(_events(trace, sorted(known, key=lambda e: e.time_created_ns))))
+    earliest = min(entry.time_created_ns for mine in kept.values() for entry in mine) / 1e9
     for rank in dumps:
         trace.ranks[rank].started = earliest
     trace.stopped_at = max(state.last_time for state in trace.ranks)
     return trace
 
 
-def _events(entries: list[_Entry]) -> Iterator[ev.Event]:
+def _retire_those_that_met(by_rank: list[dict[int, _Entry]]) -> None:
+    """Gloo retires an entry a moment after its call returns. One that all have made does end."""
+    for number in set.intersection(*map(set, by_rank)):
+        met = [entries[number] for entries in by_rank]
+        if len({(entry.profiling_name, str(entry.input_sizes)) for entry in met}) == 1:
+            for entry in met:
+                entry.retired = True
+
+
+def _messages(dumps: dict[int, Dump]) -> dict[int, list[_Entry]]:
+    """Sends and receives have no number that both ends share, so they pair up by their order.
+
+    Once a ring has lost its start, only those that are not complete can still be lined up.
+    """
+    has_wrapped = any(dump.entries and dump.entries[0].record_id for dump in dumps.values())
+    return {
+        rank: [e for e in dump.entries if e.message and not (has_wrapped and e.is_complete)]
+        for rank, dump in dumps.items()
+    }
+
+
+def _peer(trace: Trace, entry: _Entry) -> int | None:
+    members = trace.groups[entry.process_group[0]].ranks
+    place = int(entry.message["peer"]) if entry.message else len(members)
+    return members[place] if place < len(members) else None
+
+
+def _events(trace: Trace, entries: list[_Entry]) -> Iterator[ev.Event]:
     for number, entry in enumerate(entries):
         op, time = operation(entry.profiling_name.partition(":")[2]), entry.time_created_ns / 1e9
         frames = (frame for frame in entry.frames if is_user_file(frame.filename))
         stack = tuple(ev.Frame(frame.filename, frame.line, frame.name) for frame in frames)
-        call = ev.Call(op, entry.process_group[0], op, stack, ((),) * len(stack))
+        op = entry.message["op"] if entry.message else op
+        peer, blocks = _peer(trace, entry), ((),) * len(stack)
+        call = ev.Call(op, entry.process_group[0], op, stack, blocks, peer=peer, via=op)
         if op in _ONE_SHAPE and len(entry.input_sizes) == len(entry.input_dtypes) == 1:
             dtype = _DTYPES.get(entry.input_dtypes[0], entry.input_dtypes[0].lower())
             call = msgspec.structs.replace(call, dtype=dtype, shape=tuple(entry.input_sizes[0]))
@@ -118,4 +164,13 @@ def _events(entries: list[_Entry]) -> Iterator[ev.Event]:
         if entry.is_complete:
             yield ev.Done(time, ev.MAIN_THREAD)
     if pending := [number for number, entry in enumerate(entries) if not entry.is_complete]:
-        yield ev.Wait(tuple(pending[:1]), entries[pending[0]].time_created_ns / 1e9, ev.MAIN_THREAD)
+        # The sends and receives of one batch share a number, and start together.
+        first = entries[pending[0]]
+        batch = [n for n in pending if first.is_p2p and _batch(entries[n]) == _batch(first)]
+        awaited = tuple(batch or pending[:1])
+        since = max(entries[number].time_created_ns for number in awaited) / 1e9
+        yield ev.Wait(awaited, since, ev.MAIN_THREAD)
+
+
+def _batch(entry: _Entry) -> object:
+    return entry.process_group, entry.is_p2p, entry.p2p_seq_id

@@ -74,13 +74,14 @@ class Call(Struct, frozen=True, omit_defaults=True):
     expects: tuple[int, ...] = ()  # elements from each member, likewise
     handling: Error | None = None  # the exception that was propagating
     continues: bool = False  # not the first call of this pass through the user's line
-    bounded: bool = False  # the program gave this call a timeout of its own
+    bounded: bool = False  # it has a timeout of its own, which the program may handle
     refused: bool = False  # torch rejected the arguments, so no peer saw the call
     needs_wait: bool = False  # the user's own line was given the handle
     has_gaps: bool = False  # it works in place, on a tensor that skips memory
     origin: Origin = "user"
     via: str = ""  # the function that the user's line called: "all_gather_object", "backward"
     in_layer: bool = False  # a module's forward() is running
+    in_thread: bool = False  # not made by the main thread
 
     @property
     def numel(self) -> int:
@@ -129,6 +130,13 @@ class Group(_Event):
     name: str
     ranks: tuple[int, ...]
     parent: str = ""  # the group whose ranks must all take part in creating this one
+    backend: str = ""
+
+
+class Closed(_Event):
+    """The rank has destroyed its end of a group."""
+
+    group: str
 
 
 class Define(_Event):
@@ -199,6 +207,12 @@ class Names(_Event):
     values: dict[str, str]  # by "function:variable"
 
 
+class Model(_Event):
+    """A model has been wrapped in DDP."""
+
+    group: str
+
+
 class Step(_Event):
     """Checksums of a DDP model after an optimizer step. Only some steps have one."""
 
@@ -216,6 +230,45 @@ class Step(_Event):
     forward: Stack
     batch: int | None  # None if the inputs are constant, or of a type that we cannot read
     gradient: int | None  # this rank's own, before it was averaged
+    steps: int = 0  # of all the rank's optimizers so far, this one included
+    strangers: tuple[str, ...] = ()  # parameters that the model did not have when it was wrapped
+
+
+Activity = Literal["data loading", "forward", "backward", "step"]
+
+
+class Did(_Event):
+    """The rank has loaded a batch, run a DDP model or a backward pass, or stepped an optimizer."""
+
+    what: Activity
+    calls: int  # how many it had made by then
+    seconds: float = 0.0  # without those in which it waited for other ranks
+    optimizer: int = 0  # counted in the order of their first steps
+
+
+# The user's lines that the main thread ran. A stretch holds those between two calls: line numbers,
+# the marks below, and ENTERED - n on entering the n-th `Code`.
+LEFT, RAISED, UNSEEN, ENTERED = 0, -1, -2, -3
+
+
+class Source(_Event):
+    file: str
+    lines: list[str]
+
+
+class Code(_Event):
+    file: str
+    line: int
+    function: str
+
+
+class Stretch(_Event):
+    entries: list[int]
+
+
+class Ran(_Event):
+    stretch: int  # the n-th that was written
+    calls: int  # how many the rank had made before it
 
 
 class Pass(_Event):
@@ -238,6 +291,7 @@ class PassEnd(_Event):
     calls: int
     steps: int
     without_grad: bool
+    backwards: int = 0  # passes since it began
 
 
 class Counted(_Event):
@@ -251,12 +305,14 @@ class Lost(_Event):
 
     what: str
     reason: str
+    missed_calls: bool = False  # so the ranks' calls cannot be paired up
 
 
-Fact = Names | Step | Pass | PassEnd | Counted | Lost
+Fact = Names | Model | Step | Pass | PassEnd | Counted | Lost
 Event = (
-    (Header | Started | Group | Threads | Raised | Finished)
+    (Header | Started | Group | Closed | Did | Threads | Raised | Finished)
     | (Define | Begin | Wait | Done | Claimed | Refused)
+    | (Source | Code | Stretch | Ran)
     | Fact
 )
 

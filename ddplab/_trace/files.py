@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from ddplab._trace.events import Call, Event, Fact, Group, Names, hashed
 from ddplab._trace.findings import Finding, Status
+from ddplab._trace.integrity import check_findings, check_trace
 from ddplab._trace.origins import with_origin
 from ddplab._trace.report import Report
 from ddplab._trace.trace import Cutoff, Rank, Trace
@@ -57,6 +58,8 @@ class _Saved(_Header):
     limit: float | None
     stopped_at: float
     is_recording: bool = False
+    checked: str = ""
+    notes: list[str] = []
 
 
 def save(path: Path, report: Report) -> None:
@@ -74,6 +77,8 @@ def save(path: Path, report: Report) -> None:
         limit=trace.limit,
         stopped_at=trace.stopped_at,
         is_recording=trace.is_recording,
+        checked=report.checked,
+        notes=report.notes,
     )
     # Through a second file, so that a full disk does not destroy an earlier save.
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
@@ -97,27 +102,35 @@ def load(path: Path) -> Report:
     try:
         text = data.decode(json.detect_encoding(data))
         version = msgspec.json.decode(text, type=_Header).format
-        if version <= FORMAT:  # A field that an older format lacks takes its default.
-            saved = msgspec.json.decode(text, type=_Saved, dec_hook=_decode_array)
-            return Report(saved.status, saved.findings, saved.outputs, _trace_of(saved))
-    except (msgspec.DecodeError, ValueError, LookupError) as error:
-        raise ValueError(f"{path} is not a file that Run.save() wrote: {error}") from None
-    raise ValueError(
-        f"{path} has format {version}, and this ddplab reads up to {FORMAT}: upgrade it."
-    )
+    except (msgspec.DecodeError, ValueError) as error:
+        raise ValueError(
+            f"{path} is damaged, or not a file that Run.save() wrote: {error}"
+        ) from None
+    if version > FORMAT:
+        raise ValueError(
+            f"{path} has format {version}, and this ddplab reads up to {FORMAT}: upgrade it."
+        )
+    try:  # A field that an older format lacks takes its default.
+        saved = msgspec.json.decode(text, type=_Saved, dec_hook=_decode_array)
+        if len(saved.outputs) != saved.world_size or len(saved.ranks) != saved.world_size:
+            raise ValueError("some ranks are missing")
+        trace = _trace_of(saved)
+        check_findings(saved.findings, saved.world_size)
+    except (msgspec.DecodeError, ValueError) as error:
+        raise ValueError(
+            f"{path} is damaged, or not a file that Run.save() wrote: {error}"
+        ) from None
+    return Report(saved.status, saved.findings, saved.outputs, trace, saved.checked, saved.notes)
 
 
 def _trace_of(saved: _Saved) -> Trace:
-    if not len(saved.ranks) == len(saved.outputs) == saved.world_size:
-        raise ValueError("some ranks are missing")
-    if any(len({len(r.ids), len(r.began), len(r.waited), len(r.ended)}) > 1 for r in saved.ranks):
-        raise ValueError("some times are missing")
     trace = Trace(saved.world_size)
     trace.calls = list(map(with_origin, saved.calls)) if saved.format == 1 else saved.calls
     trace.ranks = saved.ranks
     trace.groups = {group.name: group for group in saved.groups}
     trace.cutoff, trace.limit, trace.stopped_at = saved.cutoff, saved.limit, saved.stopped_at
     trace.is_recording = saved.is_recording
+    check_trace(trace)
     trace.rebuild()
     return trace
 

@@ -19,6 +19,31 @@ class Site(Struct, frozen=True):
     detail: str = ""  # "float32[4]"
 
 
+class Parted(Struct, frozen=True):
+    """The line at which the ranks went different ways."""
+
+    file: str
+    line: int
+    ranks: list[int]  # those that took the branch, went round the loop again, or raised
+    step: int | None  # from 1: of the training loop, or else of the loop around the line
+
+
+Mark = Literal["", "ran", "here", "later"]  # "later": it passed the line by, and is there now
+
+
+class Quoted(Struct, frozen=True):
+    line: int
+    source: str
+    marks: list[Mark]  # one for each of the excerpt's sides
+
+
+class Excerpt(Struct, frozen=True):
+    """The source around `Parted`: what each set of ranks ran from there, and where it is now."""
+
+    sides: list[list[int]]
+    lines: list[Quoted]
+
+
 class Finding(Struct, frozen=True):
     """One cause: what happened, where, why that goes wrong, and how to fix it."""
 
@@ -27,3 +52,5 @@ class Finding(Struct, frozen=True):
     fix: str
     sites: list[Site]
     why: str = ""
+    parted: Parted | None = None
+    excerpt: Excerpt | None = None

@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple
 TIMED_OUT = re.compile(r"timed out|wait timeout|failed to pass monitoredBarrier", re.I)
 PEER_GONE = re.compile(r"connection (was |likely )*(closed|reset)|broken pipe|pair closure", re.I)
 
+UNUSED_PARAMETERS = "Expected to have finished reduction in the prior iteration"
+UNREADABLE_FILE = re.compile(r"^FileNotFoundError|^EOFError|PytorchStreamReader failed reading zip")
 STARTS_RANKS = "This script starts ranks of its own."  # with which `ddplab run` stops one
 
 
@@ -90,7 +92,7 @@ KNOWN_ERRORS = (
         "07",
     ),
     KnownError(
-        r"Expected to have finished reduction in the prior iteration",
+        UNUSED_PARAMETERS,
         "DDP waits for a gradient of every parameter, and the last loss did not use them all.",
         "use or freeze those parameters, or pass `find_unused_parameters=True`.",
         "03",

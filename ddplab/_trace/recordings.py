@@ -8,6 +8,7 @@ import msgspec
 
 from ddplab._trace.events import Define, Event, Header
 from ddplab._trace.files import FORMAT, EventReader
+from ddplab._trace.integrity import check_trace
 from ddplab._trace.origins import with_origin
 from ddplab._trace.trace import Trace
 
@@ -48,6 +49,12 @@ def read(attempt: Attempt) -> Trace:
             ) from None
         finally:
             reader.close()
+
+    try:
+        check_trace(trace)
+    except ValueError as error:
+        folder = attempt[min(attempt)][1].parent
+        raise ValueError(f"The recording in {folder} is damaged: {error}.") from None
 
     # Nodes' clocks differ. All ranks leave their first call, which makes the group, together.
     firsts = [(s, s.began[0] + s.ended[0]) for s in trace.ranks if s.ids]

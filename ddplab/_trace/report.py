@@ -1,6 +1,6 @@
 """All that is known of a run that is over. `show` presents it, and `files` saves it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ddplab._trace.findings import Finding, Status
 from ddplab._trace.trace import Trace
@@ -12,6 +12,8 @@ class Report:
     findings: list[Finding]
     outputs: list[str]
     trace: Trace
+    checked: str = ""  # "2 ranks, 1 DDP model, 40 steps; replicas compared at 20 of them"
+    notes: list[str] = field(default_factory=list)  # worth knowing, but no findings
 
     @property
     def is_clean(self) -> bool:

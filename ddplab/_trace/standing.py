@@ -1,5 +1,6 @@
 """Where a rank stands: waiting, running, finished or failed, and whether that is its own doing."""
 
+import math
 import re
 from typing import Literal, NamedTuple
 
@@ -46,6 +47,14 @@ def open_waits(state: Rank, *, final: bool) -> list[Waiting]:
     if state.is_over:
         return []
     return [state.waits[t] for t in (MAIN_THREAD, *state.helpers) if t in state.waits]
+
+
+def has_survived(state: Rank, index: int) -> bool:
+    """This call raised, and the rank caught that: it finished, or got through a later call."""
+    if index not in state.gave_up:
+        return False
+    later = (i for i in range(index + 1, len(state.ids)) if i not in state.gave_up)
+    return state.succeeded or any(not math.isnan(state.ended[i]) for i in later)
 
 
 def timed_out(state: Rank) -> bool:

@@ -19,6 +19,7 @@ else:
     Ints = Floats = array
 
 Fact = TypeVar("Fact")
+ACTIVITIES: tuple[ev.Activity, ...] = ("data loading", "forward", "backward", "step")
 Cutoff = Literal["timeout", "deadline", "interrupt"]
 
 
@@ -56,6 +57,12 @@ class Rank(Struct):
     finished_at: float | None = None
     stood: Stack = ()  # where it was when it crashed, or when the run was cut off
     facts: list[ev.Fact] = []
+    gave_up: set[int] = set()  # the calls whose last wait raised
+    closed: set[str] = set()  # the groups that it has destroyed
+    # An entry for each `Did`: its place in ACTIVITIES, or for a step that plus the optimizer's.
+    did: Ints = field(default_factory=lambda: array("I"))
+    did_after: Ints = field(default_factory=lambda: array("I"))  # this many calls
+    busy: dict[ev.Activity, float] = {}  # seconds in all
 
     @property
     def is_over(self) -> bool:
@@ -92,9 +99,21 @@ class Rank(Struct):
                 self.failed_at = time
 
 
+class Lines(Struct):
+    """The user's lines that a rank ran. They are not saved: a finding quotes what it needs."""
+
+    codes: list[ev.Code] = []
+    stretches: list[Ints] = []
+    ran: Ints = field(default_factory=lambda: array("I"))  # into `stretches`
+    ran_after: Ints = field(default_factory=lambda: array("I"))  # this many calls
+
+
 class Trace:
     def __init__(self, world_size: int) -> None:
         self.ranks = [Rank() for _ in range(world_size)]
+        self.lines = [Lines() for _ in range(world_size)]
+        self.sources: dict[str, list[str]] = {}  # the files of those lines
+        self.misses_calls = False  # Some were not recorded, so the rest cannot be paired up.
         self.calls: list[Call] = []  # distinct calls; equal calls share an id across ranks
         self.groups: dict[str, Group] = {}
         self.streams: dict[Stream, dict[int, Ints]] = {}  # each rank's call numbers
@@ -128,7 +147,7 @@ class Trace:
         return {rank: calls[position] for rank, calls in sequences if position < len(calls)}
 
     def add(self, rank: int, events: Sequence[ev.Event]) -> None:
-        """This loop sees every event of every rank, so its three common cases stand inline."""
+        """This loop sees every event of every rank, so its common cases stand inline."""
         state, defined = self.ranks[rank], self._defined[rank]
         ids, began, waited, ended = state.ids, state.began, state.waited, state.ended
         waits, nan, Begin, Done = state.waits, math.nan, ev.Begin, ev.Done
@@ -160,8 +179,14 @@ class Trace:
                         self._amend(rank, waiting.calls[0], peer=event.source)
                     if event.failed and state.failed_at is None:
                         state.broken = waiting
+                        state.gave_up.update(waiting.calls)
+            elif type(event) is ev.Ran:
+                self.lines[rank].ran.append(event.stretch)
+                self.lines[rank].ran_after.append(event.calls)
             elif type(event) is ev.Wait:
-                waits[event.thread] = Waiting(event.calls, event.time, event.bounded)
+                is_bounded = event.bounded or self.calls[ids[event.calls[0]]].bounded
+                waits[event.thread] = Waiting(event.calls, event.time, is_bounded)
+                state.gave_up.difference_update(event.calls)
                 for index in event.calls:
                     waited[index] = event.time - began[index]
                     ended[index] = nan
@@ -171,6 +196,7 @@ class Trace:
     def rebuild(self) -> None:
         """Derive the streams from `ranks`, `calls` and `groups`, as after loading."""
         for rank, state in enumerate(self.ranks):
+            self.misses_calls |= any(loss.missed_calls for loss in state.all(ev.Lost))
             sequences = {i: self._sequences_of(rank, self.calls[i]) for i in set(state.ids)}
             for index, call_id in enumerate(state.ids):
                 for sequence in sequences[call_id]:
@@ -191,8 +217,23 @@ class Trace:
                 self._amend(rank, index, refused=True)
             case ev.Claimed(index) if math.isnan(state.waited[index]):
                 state.waited[index] = 0.0
-            case ev.Names() | ev.Step() | ev.Pass() | ev.PassEnd() | ev.Counted() | ev.Lost():
+            case ev.Names() | ev.Model() | ev.Step() | ev.Pass() | ev.PassEnd() | ev.Counted():
                 state.facts.append(event)
+            case ev.Lost():
+                state.facts.append(event)
+                self.misses_calls |= event.missed_calls
+            case ev.Did(what, calls, seconds, optimizer):
+                state.did.append(ACTIVITIES.index(what) + optimizer)
+                state.did_after.append(calls)
+                state.busy[what] = state.busy.get(what, 0.0) + seconds
+            case ev.Closed(group):
+                state.closed.add(group)
+            case ev.Source(file, lines):
+                self.sources.setdefault(file, lines)
+            case ev.Code():
+                self.lines[rank].codes.append(event)
+            case ev.Stretch(entries):
+                self.lines[rank].stretches.append(array("i", entries))
             case ev.Threads(helpers, daemons):
                 state.helpers, state.daemons = helpers, daemons
             case ev.Started(time):

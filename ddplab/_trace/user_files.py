@@ -1,9 +1,12 @@
 """Which files are the user's own. Reports blame and quote only those."""
 
+import contextlib
+import csv
 import functools
 import os
 import re
 import sysconfig
+from collections.abc import Iterable
 from pathlib import Path
 
 PACKAGE = str(Path(__file__).parent.parent) + os.sep
@@ -15,10 +18,10 @@ _MADE_BY_TORCH = re.compile(r"^<eval_with_key>|[/\\]torchinductor_|^\?|\.(so[.\d
 _ENGINE = re.compile(r"[/\\]ddplab[/\\]_")
 
 
-def is_user_file(file: str, own: tuple[str, ...] = ()) -> bool:
-    """`own` holds paths that are the user's even if they are installed."""
+def is_user_file(file: str, own: tuple[str, ...] = (), libraries: tuple[str, ...] = ()) -> bool:
+    """Paths in `own` are the user's even if installed. Those in `libraries` are not."""
     twins = PACKAGE + "broken" + os.sep  # They stand for the user's program.
-    return file.startswith((*own, twins)) or not library_of(file)
+    return file.startswith((*own, twins)) or not (file.startswith(libraries) or library_of(file))
 
 
 @functools.cache
@@ -30,4 +33,34 @@ def library_of(file: str) -> str:
         return "ddplab"
     if file.startswith(sysconfig.get_path("stdlib") + os.sep) or _STANDARD.search(file):
         return "Python"
-    return "torch" if _MADE_BY_TORCH.search(file) else ""
+    return "torch" if _MADE_BY_TORCH.search(file) else _installed_by_pip(Path(file))
+
+
+def _installed_by_pip(file: Path) -> str:
+    """`pip --target` installs anywhere. An editable install lists no source file, and is missed."""
+    for folder in file.parents if file.is_absolute() else ():
+        inside = file.relative_to(folder)
+        if inside.as_posix() in _installed_in(folder):
+            return inside.parts[0].removesuffix(".py")
+    return ""
+
+
+@functools.cache
+def _installed_in(folder: Path) -> frozenset[str]:
+    files: set[str] = set()
+    with contextlib.suppress(OSError, csv.Error):
+        for record in folder.glob("*.dist-info/RECORD"):
+            rows = csv.reader(record.read_text(encoding="utf-8", errors="replace").splitlines())
+            files.update(row[0] for row in rows if row)
+    return frozenset(files)
+
+
+def library_paths(paths: Iterable[str | os.PathLike[str]]) -> tuple[str, ...]:
+    """What the user has named as libraries, in the form that `is_user_file` takes."""
+    found = []
+    for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        if not os.path.exists(path):
+            raise ValueError(f"The library {path} does not exist. Give its folder or its file.")
+        ending = os.sep if os.path.isdir(path) else ""
+        found += [os.path.abspath(path) + ending, os.path.realpath(path) + ending]
+    return tuple(dict.fromkeys(found))

@@ -39,7 +39,7 @@ def agree(members: Sequence[int], verb: str) -> str:
     """The form of a verb that goes with these ranks: "waits" or "wait"."""
     if len(members) != 1:
         return verb
-    return {"are": "is", "have": "has", "pass": "passes"}.get(verb, verb + "s")
+    return {"are": "is", "have": "has", "pass": "passes", "do": "does"}.get(verb, verb + "s")
 
 
 def ranks_do(members: Sequence[int], verb: str) -> str:

@@ -2,10 +2,12 @@
 
 import itertools
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from ddplab._trace import words
+from ddplab._trace.events import Frame
 from ddplab._trace.findings import Finding
 from ddplab._trace.report import Report
 from ddplab._trace.standing import is_fallout, timed_out
@@ -13,7 +15,12 @@ from ddplab.show import tracebacks
 
 _LEADS = {"ok": "Finished, but", "failed": "Failed:", "hung": "Hung:", "timeout": "Timed out:"}
 _MOST_ROWS = 12
-_MOST_CALLERS = 2
+_MARKS = {"ran": "●", "here": "▶", "later": "▷", "": ""}
+_LEGEND = {
+    "●": "ran it, from the parting on",
+    "▶": "is there now",
+    "▷": "is there now, in a later pass",
+}
 _ANSI = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\))")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -27,11 +34,22 @@ class Row(NamedTuple):
     source: str
 
 
+class Line(NamedTuple):
+    """A line of an excerpt. One without a number stands for lines that are left out."""
+
+    number: str
+    source: str
+    marks: list[str]
+    is_parting: bool = False
+
+
 class Section(NamedTuple):
     headline: str
     rows: list[Row]
     why: str = ""
     fix: str = ""
+    excerpt: Sequence[Line] = ()
+    sides: Sequence[list[int]] = ()
 
 
 def sections(report: Report) -> list[Section]:
@@ -39,18 +57,34 @@ def sections(report: Report) -> list[Section]:
     if report.trace.cutoff == "interrupt" and report.status != "ok":
         lead = "Interrupted:"
     if report.is_clean:
-        return [Section(f"OK: {words.plural(len(report.outputs), 'rank')} finished.", [])]
+        checked = report.checked or f"{words.plural(len(report.outputs), 'rank')} finished"
+        return [Section(plain(f"OK: {checked}."), [])]
     if not report.findings:
         return [Section(f"{lead} no finding is left to show.", [])]
     return [
         Section(
             plain(f"{'Also:' if number else lead} {finding.message}"),
             _rows(finding),
-            finding.why,
-            finding.fix,
+            plain(finding.why),
+            plain(finding.fix),
+            _excerpt(finding),
+            finding.excerpt.sides if finding.excerpt else (),
         )
         for number, finding in enumerate(report.findings)
     ]
+
+
+def legend(section: Section) -> str:
+    used = {mark for line in section.excerpt for mark in line.marks}
+    return "   ".join(f"{mark} {meaning}" for mark, meaning in _LEGEND.items() if mark in used)
+
+
+def remarks(report: Report) -> list[str]:
+    """The lines under the findings. A clean run has what was checked in its headline."""
+    lines = [f"Note: {note}" for note in report.notes]
+    if report.checked and not report.is_clean:
+        lines.append(f"Checked: {report.checked}.")
+    return list(map(plain, lines))
 
 
 def backend_error(report: Report) -> str:
@@ -96,11 +130,7 @@ def _rows(finding: Finding) -> list[Row]:
     # Callers that all sites share tell them nothing apart, and the line before is enough.
     stacks = [site.stack for site in sites if site.stack]
     shared = set.intersection(*(set(stack[1:]) for stack in stacks)) if len(stacks) > 1 else set()
-    shown = []
-    for stack in (site.stack for site in sites):
-        # A comprehension or a lambda has a frame of its own, on its caller's line.
-        outer = [b for a, b in itertools.pairwise(stack) if (a.file, a.line) != (b.file, b.line)]
-        shown.append(stack[:1] + [frame for frame in outer if frame not in shared][:_MOST_CALLERS])
+    shown = [_shown_frames(site.stack, shared) for site in sites]
     functions = {(frame.file, frame.function) for frames in shown for frame in frames}
     with_file = len(functions) > 1 or any(file.endswith(".py") for file, _ in functions)
     rows = []
@@ -113,3 +143,21 @@ def _rows(finding: Finding) -> list[Row]:
     if hidden := len(finding.sites) - len(sites):
         rows.append(Row([], "", f"and {hidden} more places", "", "", ""))
     return rows
+
+
+def _shown_frames(stack: list[Frame], shared: set[Frame]) -> list[Frame]:
+    """All callers that tell the ranks apart, since the ranks may have parted in any of them."""
+    # A comprehension or a lambda has a frame of its own, on its caller's line.
+    outer = [b for a, b in itertools.pairwise(stack) if (a.file, a.line) != (b.file, b.line)]
+    return stack[:1] + list(dict.fromkeys(frame for frame in outer if frame not in shared))
+
+
+def _excerpt(finding: Finding) -> list[Line]:
+    lines: list[Line] = []
+    for quoted in finding.excerpt.lines if finding.excerpt else ():
+        marks = [_MARKS[mark] for mark in quoted.marks]
+        if lines and quoted.line > int(lines[-1].number) + 1:
+            lines.append(Line("", "⋮", [""] * len(marks)))
+        is_parting = finding.parted is not None and quoted.line == finding.parted.line
+        lines.append(Line(str(quoted.line), plain(quoted.source), marks, is_parting))
+    return lines

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import jinja2
 
+from ddplab._trace import words
 from ddplab._trace.report import Report
 from ddplab.show import contents, palette, text
 from ddplab.show.contents import plain
@@ -22,7 +23,7 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.globals.update(palette=palette, contents=contents)
+    templates.globals.update(palette=palette, contents=contents, words=words)
     return templates
 
 

@@ -2,6 +2,7 @@
 
 import textwrap
 
+from ddplab._trace import words
 from ddplab._trace.report import Report
 from ddplab.show import contents, layout
 from ddplab.show.contents import Row, Section, plain
@@ -15,9 +16,9 @@ _NOTICEABLE_WAIT = 0.05
 
 
 def report(run: Report) -> str:
-    return "\n\n".join(
-        filter(None, [*map(_section, contents.sections(run)), contents.backend_error(run)])
-    )
+    remarks = "\n".join(textwrap.fill(line, _WIDTH) for line in contents.remarks(run))
+    parts = [*map(_section, contents.sections(run)), contents.backend_error(run), remarks]
+    return "\n\n".join(filter(None, parts))
 
 
 def outputs(run: Report) -> str:
@@ -33,7 +34,21 @@ def everything(run: Report, *, with_timeline: bool = True) -> str:
 def _section(section: Section) -> str:
     advice = [section.why, section.fix and f"Fix: {section.fix}"]
     wrapped = "\n".join(textwrap.fill(sentence, _WIDTH) for sentence in advice if sentence)
-    return "\n\n".join(filter(None, [section.headline, _table(section.rows), wrapped]))
+    parts = [section.headline, _excerpt(section), _table(section.rows), wrapped]
+    return "\n\n".join(filter(None, parts))
+
+
+def _excerpt(section: Section) -> str:
+    if not section.excerpt:
+        return ""
+    heads = [words.ranks(side, short=True) for side in section.sides]
+    width = max(len(line.number) for line in section.excerpt)
+    lines = ["  ".join(heads) + " " * (width + 5) + contents.legend(section)]
+    for line in section.excerpt:
+        gutter = (mark.center(len(head)) for mark, head in zip(line.marks, heads, strict=True))
+        arrow = "   ◀ they part here" if line.is_parting else ""
+        lines.append(f"{'  '.join(gutter)}  {line.number:>{width}} │ {line.source}{arrow}")
+    return "\n".join(f"  {line}".rstrip() for line in lines)
 
 
 def _table(rows: list[Row]) -> str:

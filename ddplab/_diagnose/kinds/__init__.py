@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+from collections.abc import Iterable
 from typing import Protocol, cast
 
 from ddplab._diagnose.evidence import Dated, Evidence
@@ -19,3 +20,11 @@ class Kind(Protocol):
 
 _MODULES = (importlib.import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__))
 KINDS: dict[str, Kind] = {module.NAME: cast(Kind, module) for module in _MODULES}
+
+
+def kinds_to_ignore(given: Iterable[str]) -> tuple[str, ...]:
+    kinds = (given,) if isinstance(given, str) else tuple(given)
+    for kind in kinds:
+        if kind not in KINDS:
+            raise ValueError(f"Cannot ignore {kind!r}. The kinds are {', '.join(KINDS)}.")
+    return kinds

@@ -1,11 +1,12 @@
 """Calls that meet disagree on a shape, a dtype, a root or a reduce op."""
 
-from ddplab._diagnose.causes import Cause
+from ddplab._diagnose import fixes, telling
+from ddplab._diagnose.cause import Cause
 from ddplab._diagnose.evidence import Dated, Evidence, Text
 from ddplab._trace import words
 from ddplab._trace.events import Call
 from ddplab._trace.trace import Trace
-from ddplab._trace.words import group_by, listing, ranks
+from ddplab._trace.words import group_by, listing, ranks, ranks_do
 
 NAME, LESSON, IS_SILENT = "different-arguments", "06", False
 
@@ -19,7 +20,7 @@ _ARGUMENT_FIXES = {
     "default value often has another type.",
     "root": "pass the same src or dst on every rank. It names the root, not the caller.",
     "reduce op": "pass the same op on every rank.",
-    "ranks": "create every group on every rank, in the same order, and keep the one you need.",
+    "ranks": fixes.EVERY_GROUP,
 }
 
 
@@ -28,6 +29,9 @@ def find(evidence: Evidence) -> Dated:
 
 
 def _text(trace: Trace, cause: Cause, call: Call) -> Text:
+    if cause.argument == "name":
+        return _misnamed(trace, cause, call)
+
     def given(rank: int) -> str:
         mine = trace.call(rank, cause.calls[rank])
         sends, expects = list(mine.sends) or mine.numel, list(mine.expects) or mine.numel
@@ -56,4 +60,42 @@ def _text(trace: Trace, cause: Cause, call: Call) -> Text:
         why += "Here nothing failed, but the result cannot be trusted."
     else:
         why += "If they do not, it hangs, aborts or returns wrong numbers."
-    return message, why, _ARGUMENT_FIXES[cause.argument]
+    if cause.parting and call.is_in_backward:
+        message += telling.clue(cause.parting, call)
+    return message, why, _fix(call, cause.argument)
+
+
+def _fix(call: Call, argument: str) -> str:
+    """The user can change the arguments only of a call of their own."""
+    if call.origin == "user" or argument in ("ranks", "root"):
+        return _ARGUMENT_FIXES[argument]
+    if call.origin == "fsdp" and call.is_in_backward and argument != "dtype":
+        return (
+            "FSDP reduces the gradients that each rank has, so use the same parameters on every "
+            "rank in every step. Run a layer that has no input too, and add its output times zero."
+        )
+    if call.origin in ("gradients", "ddp-constructor", "ddp-forward", "fsdp"):
+        return (
+            "give the model the same parameters and buffers on every rank, with the same shapes "
+            "and dtypes, and freeze the same ones."
+        )
+    if call.origin == "pipeline":
+        return (
+            "give every micro-batch the shape and dtype that the pipeline's stages were set up for."
+        )
+    return (
+        f"give {telling.subject(call)} values of one shape and dtype on every rank. Look at ranks "
+        "with a short batch or no data."
+    )
+
+
+def _misnamed(trace: Trace, cause: Cause, call: Call) -> Text:
+    members = ranks(trace.groups[call.group].ranks)
+    return (
+        f"{ranks_do(list(cause.calls), 'create')} the group of {members}"
+        f"{words.at_line(call.stack)}, and torch has given it a different name on each.",
+        "With use_local_synchronization, the name depends on how many groups the rank belongs to "
+        "already. These ranks belong to different numbers, so they never find each other.",
+        "leave use_local_synchronization out, and call new_group on every rank. Or create this "
+        "group before those to which only some of its members belong.",
+    )

@@ -22,7 +22,7 @@ Seen = dict[int, tuple[int, dict[str, str]]]  # by position: the call's number, 
 
 def find(evidence: Evidence) -> Dated:
     # Calls that are out of step also meet in the wrong order, but that is no news.
-    if evidence.out_of_step_since == math.inf:
+    if evidence.out_of_step_since == math.inf and not evidence.trace.misses_calls:
         yield from _swapped_names(evidence.trace)
         yield from _swapped_lines(evidence.trace)
 

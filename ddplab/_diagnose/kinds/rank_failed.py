@@ -1,16 +1,22 @@
 """Ranks that raised, died or exited non-zero: which are causes, and which only fallout."""
 
+import bisect
+import math
 import signal
 
-from ddplab._diagnose.causes import Cause
-from ddplab._diagnose.evidence import Dated, Evidence, Text
+from msgspec.structs import replace
+
+from ddplab._diagnose import telling
+from ddplab._diagnose.cause import Cause
+from ddplab._diagnose.evidence import Dated, Evidence, Text, with_parting
+from ddplab._diagnose.parting import search
 from ddplab._diagnose.sites import Sites
 from ddplab._diagnose.splits import Split
 from ddplab._trace import words
 from ddplab._trace.events import Call
 from ddplab._trace.findings import Finding
-from ddplab._trace.known_errors import cause_in_a_run
-from ddplab._trace.standing import is_fallout
+from ddplab._trace.known_errors import UNREADABLE_FILE, UNUSED_PARAMETERS, cause_in_a_run
+from ddplab._trace.standing import is_fallout, rank_state
 from ddplab._trace.trace import Rank, Trace
 
 NAME, LESSON, IS_SILENT = "rank-failed", "09", False
@@ -87,7 +93,46 @@ def _finding(trace: Trace, ranks: list[int]) -> Finding:
     others = len(ranks) < len(trace.ranks)
     why = "The other ranks cannot go on without it: their waits and errors only follow from this."
     sites = Sites(trace).place(ranks, stack, what.removeprefix("was ")).with_endings()
-    return Finding(NAME, message, _fix(state, what), sites.rows(), why if others else "")
+    fix = _missing_barrier(trace, ranks) or _fix(state, what)
+    finding = Finding(NAME, message, fix, sites.rows(), why if others else "")
+    if state.error and UNUSED_PARAMETERS in state.error.message:
+        return _with_unused_branch(trace, finding, ranks)
+    return finding
+
+
+def _with_unused_branch(trace: Trace, finding: Finding, failed: list[int]) -> Finding:
+    """DDP raises one step late. The ranks that used all parameters still wait in backward()."""
+    for rank in range(len(trace.ranks)):
+        index = rank_state(trace, rank).call
+        if index is not None and (where := trace.locate(rank, index)):
+            found = search.find(trace, *where, [rank, *failed])
+            if found and found.clue:
+                said = telling.clue(found.clue, trace.call(rank, index))
+                finding = replace(finding, why=f"{finding.why}{said}")
+                return with_parting(trace, finding, found.clue, [rank])
+            break
+    return finding
+
+
+def _missing_barrier(trace: Trace, failed: list[int]) -> str:
+    """A file is missing or cut short for some ranks, while another could still be writing it."""
+    error, time = trace.ranks[failed[0]].error, trace.ranks[failed[0]].failed_at
+    if not (error and time and UNREADABLE_FILE.search(str(error))):
+        return ""
+    # One that went on to miss the same file was no writer.
+    others = (rank for rank, state in enumerate(trace.ranks) if str(state.error) != str(error))
+    if busy := [rank for rank in others if _was_at_work(trace.ranks[rank], time)]:
+        return (
+            f"{words.ranks(busy)} had neither finished nor come to a call by then. If the file is "
+            "written there, put `dist.barrier()` on every rank between the writing and the reading."
+        )
+    return ""
+
+
+def _was_at_work(state: Rank, time: float) -> bool:
+    last = bisect.bisect_right(state.began, time) - 1
+    was_out_of_its_call = last < 0 or state.began[last] + state.ended[last] < time
+    return was_out_of_its_call and (state.finished_at or math.inf) > time
 
 
 def _fix(state: Rank, what: str) -> str:

@@ -12,7 +12,9 @@ NAME, LESSON, IS_SILENT = "same-data", "11", True
 
 def find(evidence: Evidence) -> Dated:
     trace = evidence.trace
-    for aligned in aligned_steps(trace):
+    for every_step in aligned_steps(trace):
+        # A second optimizer, or a step without gradients, has no batch of its own.
+        aligned = [steps for steps in every_step if all(s.forwards for s in steps.values())]
         everywhere = set.intersection(*map(set, aligned)) if aligned else set()
 
         def batches(rank: int, aligned: list[dict[int, Step]] = aligned) -> tuple[int | None, ...]:

@@ -1,6 +1,6 @@
 """Each rank waits for the next, and the last for the first."""
 
-from ddplab._diagnose.causes import Cause
+from ddplab._diagnose.cause import Cause
 from ddplab._diagnose.evidence import Dated, Evidence, Text
 from ddplab._trace.events import Call
 from ddplab._trace.trace import Trace
@@ -29,4 +29,11 @@ def _text(trace: Trace, cause: Cause, call: Call) -> Text:
         fix = "let one rank send first. Or start the receive with irecv, then send, then wait."
     else:
         fix = "make these calls in one order on all ranks, and check that each has its partner."
+    if cause.is_replayed:
+        message = f"if each call waits for the one before it, {message}"
+        why += " These calls returned once they were queued, so ddplab replayed them in order."
+    if cause.is_replayed and ops <= {"send", "recv"} and len(ops) == 1:
+        fix = "let one rank send first and its peer receive first, or use batch_isend_irecv."
+    if any(call.origin != "user" for call in calls.values()):
+        fix = "run the lines above in one order on all ranks, and check that each has its partner."
     return message, why, fix

@@ -1,0 +1,73 @@
+"""What a run's verdict rests on, and what is worth knowing although it is no finding."""
+
+from ddplab._diagnose.steps import aligned_steps, iteration_of, iterations
+from ddplab._diagnose.stragglers import straggler
+from ddplab._trace import words
+from ddplab._trace.events import Lost, Model
+from ddplab._trace.standing import has_survived
+from ddplab._trace.trace import Trace
+from ddplab._trace.words import plural
+
+
+def checked(trace: Trace) -> str:
+    """ "2 ranks, 42 collectives, 1 DDP model, 40 steps; replicas compared at 20 of them" """
+    counts = {"collectives": 0, "messages": 0}
+    for stream, sequences in trace.streams.items():
+        if stream.kind in counts:  # Count those to which all members came.
+            met = min(len(sequences.get(rank, ())) for rank in trace.members(stream))
+            rank, calls = next(iter(sequences.items()))
+            counts[stream.kind] += met - (met > 0 and trace.call(rank, calls[0]).creates_group)
+    parts = [plural(len(trace.ranks), "rank")]
+    parts += [plural(count, kind.removesuffix("s")) for kind, count in counts.items() if count]
+    if models := max(len(state.all(Model)) for state in trace.ranks):
+        parts.append(plural(models, "DDP model"))
+    every = [iterations(state) for state in trace.ranks]
+    if steps := min(mine[-1].number if mine else 0 for mine in every):
+        parts.append(plural(steps, "step"))
+
+    compared = {
+        iteration_of(rows[min(rows)], every[min(rows)]).number
+        for aligned in aligned_steps(trace)
+        for rows in aligned
+        if rows[min(rows)].parameters
+    }
+    if all(call.creates_group for call in trace.calls):
+        return f"{', '.join(parts)}; no collective was called"
+    if compared and steps >= max(len(compared), 2):
+        return f"{', '.join(parts)}; replicas compared at {len(compared):,} of them"
+    if compared:
+        return f"{', '.join(parts)}; replicas compared at {plural(len(compared), 'step')}"
+    has_trained = any("backward" in state.busy for state in trace.ranks)
+    has_replicas = (models or has_trained) and len(trace.ranks) > 1
+    return ", ".join(parts) + ("; no replicas were compared" if has_replicas else "")
+
+
+def notes(trace: Trace) -> list[str]:
+    return [*_losses(trace), *_survived(trace), *filter(None, [straggler(trace)])]
+
+
+def _losses(trace: Trace) -> list[str]:
+    lost: dict[str, dict[int, Lost]] = {}
+    for rank, state in enumerate(trace.ranks):
+        for loss in state.all(Lost):
+            lost.setdefault(loss.what, {})[rank] = loss
+    found = [
+        f"ddplab could not see {what} on {words.ranks(by_rank)} ({by_rank[min(by_rank)].reason})."
+        for what, by_rank in lost.items()
+    ]
+    if trace.misses_calls:
+        found.append("Some calls were not recorded, so the ranks' calls were not compared.")
+    return found
+
+
+def _survived(trace: Trace) -> list[str]:
+    """The first call of each rank that raised, as on a timeout, without ending the rank."""
+    first = {
+        rank: trace.call(rank, min(state.gave_up))
+        for rank, state in enumerate(trace.ranks)
+        if state.gave_up and has_survived(state, min(state.gave_up))
+    }
+    alike = words.group_by(first, lambda r: first[r].name + words.at_line(first[r].stack))
+    return [
+        f"{words.ranks(who)} got an error from {call}, and went on." for call, who in alike.items()
+    ]

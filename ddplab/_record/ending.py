@@ -1,0 +1,87 @@
+"""Writes how a recorded process ends, whichever of Python's ways out it takes."""
+
+import atexit
+import ctypes
+import gc
+import sys
+import time
+from typing import Any
+
+from ddplab._record.patching import patch
+from ddplab._record.recorder import Recorder
+from ddplab._trace.events import Error, Finished, Raised
+
+
+class Ending:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._has_raised = False
+
+    def install(self) -> None:
+        @patch("sys:excepthook")
+        def excepthook(original: Any, kind: Any, error: BaseException, traceback: Any) -> None:
+            self._if_uncaught(error)
+            original(kind, error, traceback)
+
+        @patch("os:_exit")
+        def exit_at_once(original: Any, status: int) -> None:
+            if status and not self._has_raised:
+                stack = self._recorder.here().stack
+                self._recorder.write(Raised(time.time(), Error("SystemExit", str(status), stack)))
+            self._finish()
+            original(status)
+
+        @patch("multiprocessing.process:BaseProcess.run")
+        def run(original: Any, child: Any) -> None:
+            try:
+                original(child)
+            except SystemExit as error:
+                if error.code:  # torch's spawn turns the real exception into exit status 1.
+                    self._raised(error.__context__ or error)
+                raise
+            except BaseException as error:
+                self._raised(error)
+                raise
+            finally:
+                self._finish()  # A forked child runs no exit handlers.
+
+        self._watch_system_exit()
+        atexit.register(self._at_exit)
+
+    def _watch_system_exit(self) -> None:
+        """Python has no hook for an uncaught SystemExit, and exit handlers are not told of it.
+
+        But the interpreter reads the exception's `code` when no Python frame is left, and that
+        happens at no other time. So we put a property in place of that attribute.
+        """
+        attribute = vars(SystemExit)["code"]
+
+        def code(error: SystemExit) -> Any:
+            status = attribute.__get__(error)
+            if sys._getframe().f_back is None and status not in (None, 0):
+                self._raised(error)
+            return status
+
+        (attributes,) = gc.get_referents(vars(SystemExit))  # the dict behind the read-only view
+        attributes["code"] = property(code, attribute.__set__, attribute.__delete__)
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))
+
+    def _if_uncaught(self, error: BaseException | None) -> None:
+        """A program may print an exception through the hook, and go on."""
+        if error and error.__traceback__ and error.__traceback__.tb_frame.f_back is None:
+            self._raised(error)
+
+    def _raised(self, error: BaseException) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            self._recorder.stop()  # The recording shows where it stood, and no ending.
+        elif not self._has_raised and self._recorder.is_on:
+            self._has_raised = True
+            self._recorder.write(Raised(time.time(), self._recorder.sources.error(error)))
+
+    def _at_exit(self) -> None:
+        self._if_uncaught(getattr(sys, "last_value", None))  # if the program has its own hook
+        self._finish()
+
+    def _finish(self) -> None:
+        self._recorder.write(Finished(time.time()))
+        self._recorder.stop()
