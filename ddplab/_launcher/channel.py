@@ -6,13 +6,15 @@ import pickle
 import queue
 import subprocess
 import threading
+import time
 from typing import Any
 
-from ddplab._launcher import keeper, server, system
+from ddplab._launcher import guard, keeper, server, system
 from ddplab._launcher.job import Job
 
 Message = tuple[Any, ...]
 GONE: Message = ("gone",)
+_WAKE_EVERY = 0.25  # seconds
 
 
 class Channel:
@@ -22,6 +24,7 @@ class Channel:
         self._outgoing: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._process: subprocess.Popen[bytes] | None = None
         self._is_closed = False
+        self._woken = 0.0
         their_input, our_output = os.pipe()
         our_input, their_output = os.pipe()
         self._threads = [
@@ -32,12 +35,12 @@ class Channel:
             thread.start()
         try:
             if job.options.fresh:
-                command = keeper.python_command(keeper.__name__)
-                self._process = subprocess.Popen(
+                command = keeper.python_command(guard.__name__)
+                self._guard = self._process = subprocess.Popen(
                     command, stdin=their_input, stdout=their_output, **system.detached()
                 )
             else:
-                server.request_keeper(their_input, their_output)
+                self._guard = server.request_keeper(their_input, their_output)
         except BaseException:
             self._outgoing.put(None)
             raise
@@ -50,6 +53,7 @@ class Channel:
         self._outgoing.put(message)
 
     def receive(self, timeout: float) -> Message | None:
+        self._wake_guard()
         try:
             return self._incoming.get(timeout=timeout)
         except queue.Empty:
@@ -61,7 +65,16 @@ class Channel:
         self._outgoing.put(None)
         while self.receive(0):
             pass
-        self._threads[1].join(patience)
+        end, reader = time.monotonic() + patience, self._threads[1]
+        while reader.is_alive() and time.monotonic() < end:
+            self._wake_guard()
+            reader.join(_WAKE_EVERY)
+
+    def _wake_guard(self) -> None:
+        """A stopped guard would neither start our keeper, nor wake it, nor close its pipe."""
+        if time.monotonic() - self._woken >= _WAKE_EVERY:
+            self._woken = time.monotonic()
+            system.wake(self._guard)
 
     def _write(self, pipe: int) -> None:
         with contextlib.suppress(OSError), open(pipe, "wb") as file:

@@ -1,8 +1,11 @@
 """The keeper: starts one launch's ranks, relays their output, and leaves nothing behind.
 
-It reads a Job, then ("stop", finished ranks), then "done". If its input ends or its owner
-dies first, it skips to the end. It writes ("started", ...), ("output", ...), ("exit", ...)
-and ("stopped",), or ("error", ...).
+It reads a Job, then ("stop", finished ranks), then None. If its input ends or its owner dies
+first, it skips to the end. It writes ("keeping", ...), ("started", ...), ("output", ...),
+("exit", ...) and ("stopped",), or ("error", ...).
+
+A signal such as SIGTERM makes it stop the ranks and write ("signalled", name). The folder stays
+until the owner is done or dead even then, because the owner may be reading results from it.
 """
 
 import contextlib
@@ -22,12 +25,11 @@ from typing import IO, Any, NoReturn
 
 import psutil
 
-from ddplab._launcher import system
+from ddplab._launcher import processes, system
 from ddplab._launcher.job import Folder, Job
 
 _TO_FLUSH = 0.25  # seconds for a blocked rank to flush its files before it is killed
 _TO_EXIT = 20.0  # for a finished rank's interpreter to shut down
-_TO_TERMINATE = 3.0  # for the processes that ranks started
 
 
 def python_command(module: str, *args: str) -> list[str]:
@@ -53,6 +55,9 @@ class _Keeper:
         self._ranks: list[_Rank] = []
         self._relays: list[threading.Thread] = []
         self._is_stopping = False
+        self._restore_signals = system.catch_ending_signals(
+            lambda name: self._orders.put(("signalled", name))
+        )
 
     def run(self) -> None:
         try:
@@ -69,15 +74,20 @@ class _Keeper:
     def _keep(self, folder: Folder, owner: psutil.Process) -> None:
         finished: Collection[int] = ()
         try:
+            self._send("keeping", folder, os.getpid())
             self._start(folder)
             _spawn(self._listen)
             order = self._next_order(owner)
-            finished = order[1] if order else ()
+            if order and order[0] == "stop":
+                finished = order[1]
         finally:
             self._stop(folder, finished)
         if order:
-            self._send("stopped")
-            self._next_order(owner)
+            # In a thread: the pipe may be full, and held open by a child of an owner that died.
+            answer = ("stopped",) if order[0] == "stop" else order
+            _spawn(self._send, *answer)
+            while self._next_order(owner):
+                pass
 
     def _start(self, folder: Folder) -> None:
         system.adopt_orphans()
@@ -86,7 +96,7 @@ class _Keeper:
         for rank in range(self._job.options.world_size):
             folder.events(rank).touch()
             self._ranks.append(self._start_rank(folder, rank))
-        self._send("started", folder, os.getpid(), [rank.process.pid for rank in self._ranks])
+        self._send("started", [rank.process.pid for rank in self._ranks])
         for number, child in enumerate(self._ranks):  # Threads only now: the forks are over.
             _spawn(self._await_exit, number, child)
             for stream, pipe in enumerate(child.outputs):
@@ -118,6 +128,7 @@ class _Keeper:
         self, folder: Folder, rank: int, standard: tuple[int, int, int], ours: list[int]
     ) -> NoReturn:
         try:
+            self._restore_signals()
             from ddplab._launcher.rank import run_forked
 
             for number, pipe in enumerate(standard):
@@ -173,34 +184,26 @@ class _Keeper:
             _TO_FLUSH,
         )
         # All are frozen before any dies, or the survivors would run their error handlers.
-        _each([rank.process for rank in unfinished.values()], psutil.Process.suspend)
-        _each([rank.process for rank in unfinished.values()], psutil.Process.kill)
+        doomed = [rank.process for rank in unfinished.values()]
+        processes.each(doomed, psutil.Process.suspend)
+        processes.each(doomed, psutil.Process.kill)
 
         for number in finished:
             os.close(self._ranks[number].control)
         if self._relays:
             _until(lambda: all(rank.is_gone.is_set() for rank in self._ranks), _TO_EXIT)
-            _each([r.process for r in self._ranks if not r.is_gone.is_set()], psutil.Process.kill)
-        _end_descendants(strays)
+            late = [rank.process for rank in self._ranks if not rank.is_gone.is_set()]
+            processes.each(late, psutil.Process.kill)
+        processes.end_all(lambda: _descendants(strays))
         for relay in self._relays:
             relay.join(_TO_EXIT)
 
 
-def _end_descendants(known: list[psutil.Process]) -> None:
+def _descendants(known: list[psutil.Process]) -> list[psutil.Process]:
     """DataLoader workers, and whatever else the ranks started."""
-    for end in (psutil.Process.terminate, psutil.Process.kill, psutil.Process.kill):
-        if not system.may_have_descendants():
-            return
-        # Asked politely first: multiprocessing's tracker then removes the workers' semaphores.
-        left = [*known, *psutil.Process().children(recursive=True)]
-        _each(left, end)
-        known = psutil.wait_procs(left, _TO_TERMINATE)[1]
-
-
-def _each(processes: list[psutil.Process], act: Callable[[psutil.Process], None]) -> None:
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            act(process)
+    if not system.may_have_descendants():
+        return []
+    return [*filter(psutil.Process.is_running, known), *psutil.Process().children(recursive=True)]
 
 
 def _until(condition: Callable[[], bool], seconds: float) -> None:
@@ -216,16 +219,14 @@ def _spawn(target: Callable[..., None], *args: object) -> threading.Thread:
 
 
 def keep(reading: int, writing: int) -> NoReturn:
+    status = 0
     try:
         with contextlib.suppress(EOFError, pickle.UnpicklingError, psutil.NoSuchProcess):
             reader, writer = open(reading, "rb"), open(writing, "wb")  # noqa: SIM115
             _Keeper(pickle.load(reader), reader, writer).run()
     except BaseException:
+        status = 1  # The guard then looks for what we may have left.
         traceback.print_exc()
     if not system.IS_LINUX:  # Orphans that we could not adopt are still in our group.
         system.kill_group(os.getpid())
-    os._exit(0)
-
-
-def main() -> None:
-    keep(sys.stdin.fileno(), sys.stdout.fileno())
+    os._exit(status)

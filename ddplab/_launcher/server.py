@@ -9,14 +9,13 @@ import contextlib
 import gc
 import importlib
 import os
-import select
-import signal
 import socket
 import subprocess
 import sys
 import threading
 
 from ddplab._launcher import keeper, system
+from ddplab._launcher.guard import Guard
 from ddplab._launcher.job import environment
 from ddplab._record import private
 
@@ -50,7 +49,7 @@ class _Server:
 
 _lock = threading.Lock()
 _server: _Server | None = None
-_retired: list[_Server] = []  # They may have requests queued, so they end in their own time.
+_retired: list[_Server] = []  # They may have requests or keepers, so they end in their own time.
 
 
 def warm_up() -> None:
@@ -59,14 +58,17 @@ def warm_up() -> None:
         _current()
 
 
-def request_keeper(reading: int, writing: int) -> None:
-    """Have a keeper forked that talks through these two pipes."""
+def request_keeper(reading: int, writing: int) -> subprocess.Popen[bytes]:
+    """Have a keeper forked that talks through these two pipes. Returns the server's process."""
     with _lock:
+        server = _current()
         try:
-            socket.send_fds(_current().requests, [b"k"], [reading, writing])
+            socket.send_fds(server.requests, [b"k"], [reading, writing])
         except ConnectionError:  # It died just now.
-            _current().close()
-            socket.send_fds(_current().requests, [b"k"], [reading, writing])
+            server.close()
+            server = _current()
+            socket.send_fds(server.requests, [b"k"], [reading, writing])
+        return server.process
 
 
 def _current() -> _Server:
@@ -100,6 +102,7 @@ if system.CAN_FORK:
 
 
 def main(owner: str) -> None:
+    system.wake_when_orphaned()
     before = dict(os.environ)
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Looking for GPUs must not start CUDA.
     gc.disable()
@@ -113,21 +116,15 @@ def main(owner: str) -> None:
     gc.freeze()  # Or each rank's collector would walk, and so copy, all that is loaded.
     gc.enable()
 
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Keepers are reaped as they exit.
+    guard = Guard()
     requests = socket.socket(fileno=sys.stdin.fileno())
     while os.getppid() == int(owner):
-        if not select.select([requests], [], [], 0.5)[0]:
+        if not guard.watch(requests):
             continue
         pipes: list[int] = []
         with contextlib.suppress(ConnectionError):
             pipes = list(socket.recv_fds(requests, 1, 2)[1])
         if not pipes:
             break
-        if os.fork() == 0:
-            os.setsid()
-            os.dup2(os.open(os.devnull, os.O_RDONLY), requests.detach())
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            keeper.keep(*pipes)
-        for pipe in pipes:
-            os.close(pipe)
-    os._exit(0)
+        guard.start_keeper(*pipes)
+    guard.exit_after_keepers()

@@ -18,7 +18,7 @@ from ddplab._launcher.referee import Referee
 from ddplab._trace.files import EventReader
 from ddplab._trace.trace import Trace
 
-_TO_CLEAR_AWAY = 60.0
+_TO_CLEAR_AWAY = 60.0  # seconds that we wait for a keeper which says nothing
 
 
 class Progress(Protocol):
@@ -77,6 +77,7 @@ class _Supervisor:
         self._folder: Folder | None = None
         self._keeper = 0
         self._pids: list[int] = []
+        self._heard = 0.0  # when the keeper last said anything
         self._channel = Channel(job)
 
     def run(self, load_result: Callable[[Path], object]) -> Outcome:
@@ -84,14 +85,14 @@ class _Supervisor:
         try:
             self._watch()
             self._trace.stopped_at = time.time()
-            if self._folder:
+            if self._folder and self._pids:
                 self._stop(self._folder)
                 if all(state.succeeded for state in self._trace.ranks):
                     results = [load_result(self._folder.result(r)) for r in range(len(self._pids))]
         finally:
             for reader in self._readers:
                 reader.close()
-            self._channel.close(_TO_CLEAR_AWAY if self._folder else 0)
+            self._clear_away()
         if self._interrupted.is_set():
             self._trace.cutoff = "interrupt"
         return Outcome(self._trace, [str(output) for output in self._outputs], results)
@@ -116,18 +117,27 @@ class _Supervisor:
         """Take the keeper's messages for a while. True once it has stopped the ranks."""
         end = time.monotonic() + seconds
         while message := self._channel.receive(max(end - time.monotonic(), 0)):
+            self._heard = time.monotonic()
             match message:
                 case ("output", rank, stream, data):
                     self._progress.output(rank, stream, self._outputs[rank].add(stream, data))
                 case ("exit", *_):
                     self._exits.append(message)
-                case ("started", folder, keeper, pids):
-                    self._folder, self._keeper, self._pids = folder, keeper, pids
-                    self._readers = [EventReader(folder.events(rank)) for rank in range(len(pids))]
+                case ("keeping", folder, keeper):
+                    self._folder, self._keeper = folder, keeper
+                case ("started", pids):
+                    assert self._folder
+                    self._pids = pids
+                    self._readers = [EventReader(self._folder.events(r)) for r in range(len(pids))]
                 case ("error", error):
                     raise OSError(f"ddplab could not start the ranks: {error}")
                 case ("stopped",):
                     return True
+                case ("signalled", name):
+                    raise RuntimeError(
+                        f"The process that keeps the ranks was killed by {name}, "
+                        "so they were ended too."
+                    )
                 case _ if message is GONE:
                     raise self._without_keeper()
             if time.monotonic() > end + 0.02:
@@ -157,8 +167,11 @@ class _Supervisor:
         while running and self._read_events() and any(r.is_behind for r in self._readers):
             pass
         self._channel.send(("stop", [rank for rank, state in enumerate(ranks) if state.is_over]))
-        while not self._listen(1.0):
-            pass
+        self._heard = time.monotonic()
+        while not self._listen(0.1):
+            if time.monotonic() - self._heard > _TO_CLEAR_AWAY:  # A debugger holds it, say.
+                system.kill_group(self._keeper)
+                break
         self._note_exits()
         for rank, state in enumerate(ranks):
             if rank in running or state.exit_code:
@@ -170,6 +183,10 @@ class _Supervisor:
                 "ddplab's helper process died before it had started any rank. "
                 "Check that `import torch` works in a new interpreter."
             )
-        system.kill_group(self._keeper)
-        shutil.rmtree(self._folder.path, ignore_errors=True)
+        system.kill_group(self._keeper)  # in case its guard was killed too
         return RuntimeError("The process that keeps the ranks was killed, so they were ended too.")
+
+    def _clear_away(self) -> None:
+        self._channel.close(_TO_CLEAR_AWAY if self._folder else 0)
+        if self._folder:  # It is still there if the keeper was killed, however late.
+            shutil.rmtree(self._folder.path, ignore_errors=True)

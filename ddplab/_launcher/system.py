@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,6 +17,9 @@ CAN_FORK = IS_LINUX  # safely, with torch loaded
 
 # A process that has not registered for this signal ignores it, and few programs use it.
 _STACK_SIGNAL: int | None = getattr(signal, "SIGURG", None)
+# What schedulers, terminals and people send to end a job, or to warn it of its end.
+_ENDING_SIGNALS = ("SIGTERM", "SIGHUP", "SIGINT", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+_PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -43,6 +47,34 @@ def adopt_orphans() -> None:
     """Become the parent of whatever a dead rank leaves behind, so that we can find it."""
     if IS_LINUX:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def catch_ending_signals(note: Callable[[str], None]) -> Callable[[], None]:
+    """Have `note` called with the signal's name instead. Returns a function that undoes this."""
+    before = {}
+    for name in _ENDING_SIGNALS:
+        number = getattr(signal, name, None)
+        # A signal that is ignored, as under nohup, stays so: our children inherit that.
+        if number and signal.getsignal(number) not in (signal.SIG_IGN, None):
+            before[number] = signal.signal(number, lambda got, _: note(signal.Signals(got).name))
+
+    def undo() -> None:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+    return undo
+
+
+def wake(child: subprocess.Popen[bytes]) -> None:
+    """Let a child of ours go on if it was stopped. One that runs does not notice."""
+    if sys.platform != "win32":
+        child.send_signal(signal.SIGCONT)
+
+
+def wake_when_orphaned() -> None:
+    """If we are stopped when our parent dies, nobody else would let us go on and exit."""
+    if IS_LINUX:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGCONT), 0, 0, 0)
 
 
 def may_have_descendants() -> bool:

@@ -1,0 +1,25 @@
+"""Signals and ends processes that descend from this one."""
+
+import contextlib
+from collections.abc import Callable, Iterable
+
+import psutil
+
+_TO_TERMINATE = 3.0  # seconds
+
+
+def end_all(find: Callable[[], list[psutil.Process]]) -> None:
+    """`find` is asked again after each round, since a process may start another as it goes."""
+    # Asked politely first: multiprocessing's tracker then removes the workers' semaphores.
+    for end in (psutil.Process.terminate, psutil.Process.kill, psutil.Process.kill):
+        left = find()
+        if not left:
+            return
+        each(left, end)
+        psutil.wait_procs(left, _TO_TERMINATE)
+
+
+def each(processes: Iterable[psutil.Process], act: Callable[[psutil.Process], None]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            act(process)
