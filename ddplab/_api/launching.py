@@ -14,7 +14,6 @@ from ddplab._launcher import pickling, prepare, server, system
 from ddplab._launcher.job import Job, Options
 from ddplab._launcher.supervisor import supervise
 from ddplab._rehearsal import accelerate
-from ddplab._trace.files import STOPPED
 from ddplab._trace.known_errors import STARTS_RANKS
 from ddplab._trace.user_files import library_paths
 from ddplab._trace.words import at_line
@@ -114,12 +113,6 @@ def warm_up() -> None:
 def _run(job: Job, progress: live.Quiet, load_result: Callable[[Path], object]) -> Run:
     with contextlib.closing(progress):
         outcome = supervise(job, progress, load_result)
-    for state, output in zip(outcome.trace.ranks, outcome.outputs, strict=True):
-        if state.exit_code and (reason := output.partition(STOPPED)[2].strip()):
-            raise OSError(
-                f"The ranks cannot write to the temporary folder: {reason.splitlines()[0]}. "
-                "Free some space, or set TMPDIR."
-            )
     run = Run(report(outcome.trace, outcome.outputs, job.options.ignore), outcome.results)
     if outcome.trace.cutoff == "interrupt" and job.function:
         announce(run)

@@ -12,20 +12,17 @@ import contextlib
 import os
 import pickle
 import queue
-import shutil
 import sys
-import tempfile
 import threading
 import time
 import traceback
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import IO, Any, NoReturn
 
 import psutil
 
-from ddplab._launcher import processes, system
+from ddplab._launcher import disk, processes, system
 from ddplab._launcher.job import Folder, Job
 
 _TO_FLUSH = 0.25  # seconds for a blocked rank to flush its files before it is killed
@@ -60,16 +57,18 @@ class _Keeper:
         )
 
     def run(self) -> None:
+        owner = psutil.Process(self._job.owner)
         try:
-            owner = psutil.Process(self._job.owner)
-            # Not a TemporaryDirectory, which forked ranks would remove in their exit handlers.
-            path = tempfile.mkdtemp(prefix="ddplab-", dir=self._job.environ.get("TMPDIR") or None)
-            try:
-                self._keep(Folder(Path(path)), owner)
-            finally:
-                shutil.rmtree(path, ignore_errors=True)
+            folder = disk.make_folder(self._job)
         except OSError as error:
             self._send("error", error)
+            return
+        try:
+            self._keep(folder, owner)
+        except OSError as error:
+            self._send("error", OSError(f"ddplab could not start the ranks: {error}"))
+        finally:
+            disk.remove_folder(folder)
 
     def _keep(self, folder: Folder, owner: psutil.Process) -> None:
         finished: Collection[int] = ()
@@ -91,10 +90,7 @@ class _Keeper:
 
     def _start(self, folder: Folder) -> None:
         system.adopt_orphans()
-        if self._job.options.fresh:
-            folder.job.write_bytes(pickle.dumps(self._job))
         for rank in range(self._job.options.world_size):
-            folder.events(rank).touch()
             self._ranks.append(self._start_rank(folder, rank))
         self._send("started", [rank.process.pid for rank in self._ranks])
         for number, child in enumerate(self._ranks):  # Threads only now: the forks are over.

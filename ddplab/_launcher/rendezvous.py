@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 import time
 from collections import Counter
 from datetime import timedelta
@@ -13,6 +14,7 @@ from ddplab._launcher import system
 from ddplab._launcher.job import START_UP, Folder
 from ddplab._record import private
 from ddplab._record.patching import patch
+from ddplab._trace.files import STOPPED
 
 HOST = "127.0.0.1"
 _servers: list[dist.Store] = []
@@ -59,7 +61,11 @@ def _serve(folder: Folder) -> int:
     listener.bind((HOST, 0))
     listener.listen(socket.SOMAXCONN)
     port: int = listener.getsockname()[1]
-    folder.port.write_text(f"{port}\n")
+    try:
+        folder.port.write_text(f"{port}\n")
+    except OSError as error:  # The launching process makes one clear error of this line.
+        print(STOPPED, error, file=sys.stderr)
+        os._exit(1)
     _servers.append(
         dist.TCPStore(
             HOST, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()

@@ -1,7 +1,6 @@
 """Runs one job from start to end, in the launching process."""
 
 import contextlib
-import shutil
 import signal
 import threading
 import time
@@ -10,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from ddplab._launcher import stacks, system
+from ddplab._launcher import disk, stacks, system
 from ddplab._launcher.channel import GONE, Channel, Message
 from ddplab._launcher.job import Folder, Job
 from ddplab._launcher.output import Output
@@ -40,6 +39,7 @@ class _KeeperLostError(RuntimeError):
 
 def supervise(job: Job, progress: Progress, load_result: Callable[[Path], object]) -> Outcome:
     """On an interrupt the outcome's trace says so, and the caller must raise it again."""
+    disk.check_room(job)
     with _interrupts() as interrupted:
         try:
             return _Supervisor(job, progress, interrupted).run(load_result)
@@ -87,6 +87,8 @@ class _Supervisor:
             self._trace.stopped_at = time.time()
             if self._folder and self._pids:
                 self._stop(self._folder)
+                for state, output in zip(self._trace.ranks, self._outputs, strict=True):
+                    disk.check_rank(self._folder, state, str(output))
                 if all(state.succeeded for state in self._trace.ranks):
                     results = [load_result(self._folder.result(r)) for r in range(len(self._pids))]
         finally:
@@ -130,7 +132,7 @@ class _Supervisor:
                     self._pids = pids
                     self._readers = [EventReader(self._folder.events(r)) for r in range(len(pids))]
                 case ("error", error):
-                    raise OSError(f"ddplab could not start the ranks: {error}")
+                    raise error
                 case ("stopped",):
                     return True
                 case ("signalled", name):
@@ -163,7 +165,8 @@ class _Supervisor:
     def _stop(self, folder: Folder) -> None:
         ranks = self._trace.ranks
         running = {r: self._pids[r] for r, s in enumerate(ranks) if not (s.is_over or s.waits)}
-        stacks.request(folder, running)
+        # A rank cannot answer before it has started.
+        stacks.request(folder, {r: pid for r, pid in running.items() if ranks[r].started})
         while running and self._read_events() and any(r.is_behind for r in self._readers):
             pass
         self._channel.send(("stop", [rank for rank, state in enumerate(ranks) if state.is_over]))
@@ -189,4 +192,4 @@ class _Supervisor:
     def _clear_away(self) -> None:
         self._channel.close(_TO_CLEAR_AWAY if self._folder else 0)
         if self._folder:  # It is still there if the keeper was killed, however late.
-            shutil.rmtree(self._folder.path, ignore_errors=True)
+            disk.remove_folder(self._folder)
