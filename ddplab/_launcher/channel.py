@@ -59,8 +59,8 @@ class Channel:
         except queue.Empty:
             return None
 
-    def close(self, patience: float) -> None:
-        """Tell the keeper to clear away all that is left, and give it time to do so and go."""
+    def close(self, patience: float) -> bool:
+        """Tell the keeper to clear away all that is left. True if it does so and goes in time."""
         self._is_closed = True
         self._outgoing.put(None)
         while self.receive(0):
@@ -69,6 +69,7 @@ class Channel:
         while reader.is_alive() and time.monotonic() < end:
             self._wake_guard()
             reader.join(_WAKE_EVERY)
+        return not reader.is_alive()
 
     def _wake_guard(self) -> None:
         """A stopped guard would neither start our keeper, nor wake it, nor close its pipe."""

@@ -15,8 +15,7 @@ _PATIENCE = 2.0
 
 def request(folder: Folder, pids: dict[int, int]) -> None:
     """Have these ranks write their stacks, and wait until they have."""
-    files = {rank: folder.stack(rank) for rank in pids if folder.stack(rank).exists()}
-    asked = [file for rank, file in files.items() if system.request_stack(pids[rank])]
+    asked = [folder.stack(rank) for rank, pid in pids.items() if system.request_stack(pid)]
     end, sizes = time.monotonic() + _PATIENCE, [0]
     while asked and time.monotonic() < end:
         time.sleep(0.02)

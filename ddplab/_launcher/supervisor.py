@@ -190,6 +190,9 @@ class _Supervisor:
         return RuntimeError("The process that keeps the ranks was killed, so they were ended too.")
 
     def _clear_away(self) -> None:
-        self._channel.close(_TO_CLEAR_AWAY if self._folder else 0)
-        if self._folder:  # It is still there if the keeper was killed, however late.
-            disk.remove_folder(self._folder)
+        if self._folder is None:
+            self._channel.close(0)
+            return
+        if not self._channel.close(_TO_CLEAR_AWAY):
+            system.kill_group(self._keeper)
+        disk.remove_folder(self._folder)  # It is still there if the keeper was killed.
