@@ -9,7 +9,6 @@ import contextlib
 import os
 import select
 import signal
-import socket
 from typing import NoReturn
 
 import psutil
@@ -43,13 +42,13 @@ class Guard:
         os.close(reading)
         self._outputs[pid] = writing
 
-    def watch(self, *sockets: socket.socket) -> bool:
-        """Look after the keepers for a moment. True if one of the sockets can be read."""
-        ready = select.select([self._news, *sockets], [], [], 0.5)[0]
+    def watch(self, *inputs: int) -> bool:
+        """Look after the keepers for a moment. True if one of these descriptors can be read."""
+        ready = select.select([self._news, *inputs], [], [], 0.5)[0]
         if self._news in ready:
             os.read(self._news, 1 << 16)
             self._tend_children()
-        return any(one in ready for one in sockets)
+        return any(one in ready for one in inputs)
 
     def exit_after_keepers(self) -> NoReturn:
         while self._outputs:

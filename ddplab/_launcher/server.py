@@ -119,7 +119,7 @@ def main(owner: str) -> None:
     guard = Guard()
     requests = socket.socket(fileno=sys.stdin.fileno())
     while os.getppid() == int(owner):
-        if not guard.watch(requests):
+        if not guard.watch(requests.fileno()):
             continue
         pipes: list[int] = []
         with contextlib.suppress(ConnectionError):
