@@ -1,10 +1,15 @@
-"""What recording adds to a call and to a DDP step.
+"""What `ddplab record` and `launch` add to a DDP step, and what recording adds to one call.
 
 The same ranks alternate between short rounds with the hooks and without any, so that both see
-the same machine. The launching process reads the events meanwhile, and that is counted too.
+the same machine. Under `launch` the ranks also follow this file's lines, and the launching process
+reads their events meanwhile. Both are counted.
 """
 
 import contextlib
+import json
+import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from statistics import median
@@ -16,27 +21,29 @@ from torch.optim.optimizer import _global_optimizer_post_hooks
 
 import ddplab
 from benchmarks.measure import heading, row, seconds
-from ddplab._record import hooks
+from ddplab._record import calls, checksums, patching
 
 
 @contextlib.contextmanager
 def without_hooks() -> Iterator[None]:
-    """Take our kernels out of the dispatcher, and our wrappers off torch's waits and steps."""
-    watched = dist.Work.wait, dist._broadcast_coalesced
-    kernels = list(hooks.kernels)
-    dist.Work.wait, dist._broadcast_coalesced = (wrapper.__wrapped__ for wrapper in watched)
-    ddp, step_hooks = nn.parallel.DistributedDataParallel, dict(_global_optimizer_post_hooks)
-    forward, ddp._pre_forward = ddp._pre_forward, ddp._pre_forward.__wrapped__
+    """Take out our kernels, our patches, our hook on optimizers and our trace function."""
+    tracer, kernels = sys.gettrace(), list(calls.kernels)
+    sys.settrace(None)
+    patched = [(owner, name, getattr(owner, name)) for owner, name, _ in patching.applied]
+    for owner, name, original in reversed(patching.applied):
+        setattr(owner, name, original)
+    step_hooks = dict(_global_optimizer_post_hooks)
     _global_optimizer_post_hooks.clear()
     for library, *_ in kernels:
         library._destroy()
-    hooks.kernels.clear()
+    calls.kernels.clear()
     yield
-    dist.Work.wait, dist._broadcast_coalesced = watched
-    ddp._pre_forward = forward
+    for owner, name, replacement in patched:
+        setattr(owner, name, replacement)
     _global_optimizer_post_hooks.update(step_hooks)
     for _, overload, kernel in kernels:
-        hooks.register(overload, kernel)
+        calls.register(overload, kernel)
+    sys.settrace(tracer)
 
 
 def alternate(action: Callable[[], object], repeats: int, rounds: int) -> tuple[float, float]:
@@ -60,12 +67,12 @@ def alternate(action: Callable[[], object], repeats: int, rounds: int) -> tuple[
     return median(bare for bare, _ in pairs), median(full - bare for bare, full in pairs)
 
 
-def one_call(rank: int) -> tuple[float, float]:
+def one_call() -> tuple[float, float]:
     value = torch.ones(1)
     return alternate(lambda: dist.all_reduce(value), repeats=2000, rounds=30)
 
 
-def ddp_step(rank: int) -> tuple[float, float]:
+def ddp_step() -> tuple[float, float]:
     layers = [m for _ in range(6) for m in (nn.Linear(512, 512), nn.BatchNorm1d(512), nn.ReLU())]
     model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers), bucket_cap_mb=2)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
@@ -80,8 +87,6 @@ def ddp_step(rank: int) -> tuple[float, float]:
 
 
 def checksum_step(rank: int) -> float:
-    from ddplab._record import checksums
-
     parameters = [
         p
         for _ in range(6)
@@ -95,15 +100,43 @@ def checksum_step(rank: int) -> float:
     )
 
 
-if __name__ == "__main__":
+def under_record(name: str, ranks: int) -> tuple[float, float]:
+    """Run one of the functions above under torchrun and `ddplab record`."""
+    with tempfile.TemporaryDirectory() as folder:
+        torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        record = ["-m", "ddplab", "record", folder, "-m", "benchmarks.recording", name]
+        command = [sys.executable, *torchrun, f"--nproc-per-node={ranks}", *record]
+        done = subprocess.run(command, capture_output=True, check=True)
+    bare, added = json.loads(done.stdout)
+    return bare, added
+
+
+def as_a_rank(name: str) -> None:
+    dist.init_process_group("gloo")
+    times = {"one_call": one_call, "ddp_step": ddp_step}[name]()
+    if dist.get_rank() == 0:
+        print(json.dumps(times))
+
+
+def step_row(name: str, bare: float, added: float, most: float) -> None:
+    value = f"{added * 1e3:.2f} ms to {bare * 1e3:.0f} ms: {added / bare:.1%}"
+    row(name, value, f"at most {most:.0%}", added / bare <= most)
+
+
+def main() -> None:
     heading("Recording")
-    bare, added = ddplab.launch(one_call, 1).results[0]
-    row("bare all_reduce, 1 rank", f"{bare * 1e6:.0f} µs")
-    ratio = added / bare
-    row("recording adds", f"{added * 1e6:.0f} µs, {ratio:.1f}×", "at most 2.5×", ratio <= 2.5)
-    bare, added = ddplab.launch(ddp_step, 2).results[0]
-    row("bare DDP step, 2 ranks", f"{bare * 1e3:.0f} ms")
-    ratio = added / bare
-    row("recording adds", f"{added * 1e3:.2f} ms, {ratio:.1%}", "at most 3%", ratio <= 0.03)
+    bare, added = under_record("one_call", 1)
+    value = f"{added * 1e6:.0f} µs to {bare * 1e6:.0f} µs: {added / bare:.1f}×"
+    row("all_reduce on 1 rank: record adds", value, "at most 2.5×", added / bare <= 2.5)
+    step_row("DDP step on 2 ranks: record adds", *under_record("ddp_step", 2), most=0.04)
+    times = ddplab.launch(lambda rank: ddp_step(), 2).results[0]
+    step_row("the same: launch, with lines, adds", *times, most=0.08)
     (checksum,) = ddplab.launch(checksum_step, 1).results
     row("a step with checksums adds", f"{checksum * 1e3:.1f} ms more")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) > 1:
+        as_a_rank(sys.argv[1])
+    else:
+        main()

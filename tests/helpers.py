@@ -1,12 +1,17 @@
 import contextlib
+import inspect
 import os
 import socket
 import subprocess
 import sys
 import textwrap
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+
+from ddplab._launcher.system import loopback_interface
+from ddplab.show import html
 
 
 def wait_until(condition, seconds=60):
@@ -55,3 +60,32 @@ def sources(finding, rank=None):
     """The innermost source line of each of a finding's sites."""
     sites = (site for site in finding.sites if rank is None or rank in site.ranks)
     return [site.stack[0].source for site in sites if site.stack]
+
+
+def line_of(function, text):
+    """The number of the function's first line that holds the text."""
+    lines, start = inspect.getsourcelines(function)
+    return next(number for number, line in enumerate(lines, start) if text in line)
+
+
+def record(folder, source, ranks=1):
+    """Run a script under `ddplab record`, once for each rank. `init()` makes its default group."""
+    start = f"""
+        import os, sys, time, torch, torch.distributed as dist
+        rank = int(os.environ["RANK"])
+        def init(backend="gloo", **options):
+            store = dist.FileStore("store", {ranks})
+            dist.init_process_group(backend, rank=rank, world_size={ranks}, store=store, **options)
+    """
+    write(folder / "job.py", textwrap.dedent(start) + textwrap.dedent(source))
+
+    def run(rank):
+        environment = os.environ | {"RANK": str(rank), "GLOO_SOCKET_IFNAME": loopback_interface()}
+        return python("-m", "ddplab", "record", "out", "job.py", cwd=folder, env=environment)
+
+    with ThreadPoolExecutor(ranks) as pool:
+        return list(pool.map(run, range(ranks)))
+
+
+def as_html(run):
+    return html.fragment(run._report)

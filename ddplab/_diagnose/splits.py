@@ -25,7 +25,8 @@ class Split(NamedTuple):
 
 def find(trace: Trace) -> list[Split]:
     found: list[Split] = []
-    for stream in trace.streams:
+    # A skipped new_group shows in two streams. That of the creations knows of all ranks.
+    for stream in sorted(trace.streams, key=lambda stream: stream.kind != "creations"):
         if stream.kind != "any-source" and not trace.misses_calls:
             # A call that timed out, on a rank that then went on, was the program's own business.
             found += itertools.takewhile(

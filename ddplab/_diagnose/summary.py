@@ -32,7 +32,8 @@ def checked(trace: Trace) -> str:
         if rows[min(rows)].parameters
     }
     if all(call.creates_group for call in trace.calls):
-        return f"{', '.join(parts)}; no collective was called"
+        is_blind = any(state.all(Lost) for state in trace.ranks)
+        return f"{', '.join(parts)}; no collective was {'seen' if is_blind else 'called'}"
     if compared and steps >= max(len(compared), 2):
         return f"{', '.join(parts)}; replicas compared at {len(compared):,} of them"
     if compared:

@@ -23,6 +23,13 @@ def divergence(trace: Trace, found: Divergence) -> str:
     visit, takers = parting.visit, parting.takers
     when, line, what = _when(trace, visit), line_of(visit, call), deed(call, visit)
     rest = [rank for rank in parting.visits if rank not in takers]
+    is_unanswered = call.is_p2p and all(index is None for index in found.instead.values())
+    if is_unanswered and parting.how == "branch" and takers == makers:
+        partner = "send" if call.op == "recv" else "recv"
+        return (
+            f"{when}{ranks(takers)} took the branch on {line} and called {what}, "
+            f"and {ranks(others)} made no {partner} to match."
+        )
     if parting.how == "exception":
         raised = f"{ranks(takers)} raised an exception on {line}"
         return f"{when}{raised}, and so skipped {what}. {_did_not(rest)}"

@@ -150,4 +150,5 @@ class _Kernel:
         if self._groups.may_time_out(group, place):
             arguments = arguments._replace(bounded=True)
         number = self._recorder.begin(arguments, place, source, continues, thread, not is_async)
-        return Made(number, op, given[self._names[0]], place, frame, in_backward), is_async
+        tensors = given[self._names[0]]
+        return Made(number, op, group.name, tensors, place, frame, in_backward), is_async

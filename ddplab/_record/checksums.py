@@ -10,6 +10,11 @@ from ddplab._record import private
 _MOST_ELEMENTS = 1 << 12  # of one tensor, evenly spread
 
 
+def is_capturing() -> bool:
+    """A checksum copies to the host, which CUDA forbids while it captures a graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def is_plain(tensor: torch.Tensor) -> bool:
     """Not sharded, sparse or without data."""
     is_dense = tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested)

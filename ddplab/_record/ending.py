@@ -7,21 +7,32 @@ import sys
 import time
 from typing import Any
 
+from msgspec.structs import replace
+
 from ddplab._record.patching import patch
 from ddplab._record.recorder import Recorder
-from ddplab._trace.events import Error, Finished, Raised
+from ddplab._trace.events import Error, Finished, Raised, Stack
 
 
 class Ending:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._has_raised = False
+        self._last_exit: tuple[int, Stack] = 0, ()  # the exception's id, and where it was raised
 
     def install(self) -> None:
         @patch("sys:excepthook")
-        def excepthook(original: Any, kind: Any, error: BaseException, traceback: Any) -> None:
-            self._if_uncaught(error)
-            original(kind, error, traceback)
+        def excepthook(original: Any, /, *args: Any) -> None:
+            self._if_uncaught()
+            original(*args)
+
+        @patch("sys:exit")
+        def exit_in_order(original: Any, /, *args: Any) -> None:
+            try:
+                original(*args)
+            except SystemExit as error:  # Python 3.11 makes the object only if it is caught.
+                self._last_exit = id(error), self._recorder.here().stack
+                raise
 
         @patch("os:_exit")
         def exit_at_once(original: Any, status: int) -> None:
@@ -66,8 +77,9 @@ class Ending:
         attributes["code"] = property(code, attribute.__set__, attribute.__delete__)
         ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))
 
-    def _if_uncaught(self, error: BaseException | None) -> None:
-        """A program may print an exception through the hook, and go on."""
+    def _if_uncaught(self) -> None:
+        """A program may call the hook itself, and go on. pytest sets `last_value`, and goes on."""
+        error = getattr(sys, "last_value", None)
         if error and error.__traceback__ and error.__traceback__.tb_frame.f_back is None:
             self._raised(error)
 
@@ -76,10 +88,13 @@ class Ending:
             self._recorder.stop()  # The recording shows where it stood, and no ending.
         elif not self._has_raised and self._recorder.is_on:
             self._has_raised = True
-            self._recorder.write(Raised(time.time(), self._recorder.sources.error(error)))
+            told = self._recorder.sources.error(error)
+            if isinstance(error, SystemExit) and id(error) == self._last_exit[0]:
+                told = replace(told, stack=self._last_exit[1])
+            self._recorder.write(Raised(time.time(), told))
 
     def _at_exit(self) -> None:
-        self._if_uncaught(getattr(sys, "last_value", None))  # if the program has its own hook
+        self._if_uncaught()  # if the program has its own hook
         self._finish()
 
     def _finish(self) -> None:

@@ -13,6 +13,7 @@ class Made(NamedTuple):
 
     number: int
     op: str
+    group: str
     tensors: Any  # its first argument
     place: Place
     frame: FrameType | None

@@ -26,6 +26,7 @@ BACKWARD_PASS = "torch._C:_current_graph_task_id"
 AFTER_BACKWARD = "torch.autograd:Variable._execution_engine.queue_callback"
 WAIT_TENSOR = "torch:ops._c10d_functional.wait_tensor.default"
 FUTURE = "torch._C:Future"  # the base of torch.futures.Future, and what a Work gives
+FAKE_WORK = "torch._C:_distributed_c10d.FakeWork"  # It has a wait() of its own.
 SOURCE_RANK = "torch.distributed:Work._source_rank"
 BROADCAST_BUFFERS = "torch.distributed:_broadcast_coalesced"
 

@@ -70,7 +70,9 @@ class Recorder:
         # One unbuffered write: what has been written survives SIGKILL.
         if self.is_on:
             try:
-                os.write(self._file, _encode(event) + b"\n")
+                line = _encode(event) + b"\n"
+                if (written := os.write(self._file, line)) < len(line):
+                    os.write(self._file, line[written:])  # A disk that has just filled up says so.
             except OSError as error:
                 self.stop()
                 print(STOPPED, error, file=sys.stderr)

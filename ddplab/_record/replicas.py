@@ -23,7 +23,7 @@ class _Replica:
     wrapped: set[int]  # ids: torch refuses to swap a tensor that has a weak reference
     steps: int = 0
     next_checked: int = 1
-    calls: int = -1  # the rank's, at the last step
+    calls: int = -1  # the rank's in that group, at the last step
     place: int = 0
     # Since the last step:
     forwards: int = 0
@@ -45,6 +45,7 @@ class Replicas(Observer):
         self._models: Counter[str] = Counter()  # by group
         self._replicas: weakref.WeakKeyDictionary[Any, _Replica] = weakref.WeakKeyDictionary()
         self._trains: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
+        self._collectives: Counter[str] = Counter()  # by group
         self._steps = 0
         self._awaits_gradient: _Replica | None = None
 
@@ -59,7 +60,7 @@ class Replicas(Observer):
 
     def on_forward(self, model: Any, inputs: object) -> None:
         replica = self._replicas.get(model)
-        if replica and replica.is_due:
+        if replica and replica.is_due and not checksums.is_capturing():
             replica.forwards += 1
             replica.synced += model.require_backward_grad_sync
             if replica.forwards <= 4 and replica.batch is not None:
@@ -68,9 +69,12 @@ class Replicas(Observer):
                 self._awaits_gradient = replica
 
     def on_call(self, call: Made) -> None:
+        if call.op not in ("send", "recv"):
+            self._collectives[call.group] += 1
         if call.in_backward and (replica := self._awaits_gradient):
             self._awaits_gradient = None
-            if (tensor := first_tensor(call.tensors)) is not None and checksums.is_plain(tensor):
+            tensor = first_tensor(call.tensors)
+            if tensor is not None and checksums.is_plain(tensor) and not checksums.is_capturing():
                 replica.gradient = checksums.of_tensor(tensor)
 
     def on_step(self, optimizer: Any) -> None:
@@ -87,10 +91,13 @@ class Replicas(Observer):
                 self._step_of(model, replica, optimizer)
 
     def _step_of(self, model: Any, replica: _Replica, optimizer: Any) -> None:
-        calls, is_due = self._recorder.calls, replica.is_due
+        calls, is_due = self._collectives[replica.group], replica.is_due
         replica.place = replica.place + 1 if calls == replica.calls else 0
         replica.steps, replica.calls = replica.steps + 1, calls
         if not is_due:
+            return
+        if checksums.is_capturing():
+            replica.next_checked += 1
             return
         parameters = {
             name: parameter
@@ -103,7 +110,7 @@ class Replicas(Observer):
         self._recorder.write(
             Step(
                 time=time.time(),
-                calls=calls,
+                calls=self._recorder.calls,
                 group=replica.group,
                 model=replica.number,
                 number=replica.steps,

@@ -81,6 +81,8 @@ class Samplers(Observer):
     def on_result(self, call: Made) -> None:
         if not self._sums_left or call.op not in ("all_reduce", "reduce"):
             return
+        if checksums.is_capturing():
+            return
         self._sums_left -= 1
         total = call.tensors[0]
         if checksums.is_plain(total) and total.numel() <= _LARGEST_SUM:

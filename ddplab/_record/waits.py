@@ -32,12 +32,13 @@ class Waits:
         self._backward: dict[int, list[int]] = {}  # the calls of each running backward pass
 
     def install(self) -> None:
+        self._backward_pass = private.get(private.BACKWARD_PASS)
         work, future = "torch.distributed:Work", private.FUTURE
         patch(f"{work}.wait", f"{future}.wait")(self._wait)
+        patch(f"{private.FAKE_WORK}.wait")(self._wait)
         patch(f"{work}.get_future", f"{future}.then")(self._derive)
         patch(f"{work}.is_completed")(self._poll)
         patch(private.BROADCAST_BUFFERS)(self._broadcast_buffers)
-        self._backward_pass = private.get(private.BACKWARD_PASS)
 
     @property
     def is_in_batch(self) -> bool:

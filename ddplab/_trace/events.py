@@ -221,7 +221,7 @@ class Step(_Event):
     group: str
     model: int  # counted within the group
     number: int  # from 1
-    place: int  # how many steps before it had no call between them and this one
+    place: int  # how many steps before it, with none of the group's collectives in between
     stack: Stack
     parameters: dict[str, int]
     settings: int  # the optimizer's, such as the learning rate

@@ -10,13 +10,13 @@ from click.testing import CliRunner
 
 import ddplab
 from ddplab._cli import main
-from tests.helpers import free_port, python, wait_until, write
+from tests.helpers import free_port, python, record, wait_until, write
 
 HANGS = """
     import torch, torch.distributed as dist
     dist.init_process_group("gloo")
     for name in ["top" + "secret"] * 3:
-        dist.all_reduce(torch.tensor([31337.0 + 1]))
+        dist.all_reduce({name: torch.tensor([31337.0 + 1])}[name])
     if dist.get_rank() == 0:
         dist.all_gather([torch.ones(1)] * 3, torch.ones(1))
     dist.barrier()
@@ -166,3 +166,23 @@ def test_bad_input(args, tmp_path, monkeypatch):
     result = CliRunner().invoke(main, args.split())
     assert result.exit_code == 2 and len(result.output.splitlines()) == 1
     assert not list(tmp_path.iterdir())
+
+
+def test_a_kind_can_be_ignored(tmp_path):
+    source = """
+        init()
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+        optimizer = torch.optim.SGD(model.parameters())
+        with model.no_sync():
+            model(torch.randn(2) + rank).backward()
+        optimizer.step()
+    """
+    record(tmp_path, source, ranks=2)
+    out = str(tmp_path / "out")
+    (finding,) = ddplab.explain(out).findings
+    assert "nothing was averaged" in finding.why
+    results = [
+        CliRunner().invoke(main, ["explain", out, "--ignore", kind])
+        for kind in ("same-data", finding.kind, "drift")
+    ]
+    assert [result.exit_code for result in results] == [1, 0, 2]

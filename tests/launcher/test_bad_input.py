@@ -18,7 +18,7 @@ SHARED = {"locks": [threading.Lock()]}
         ({"world_size": 2.5}, TypeError, "whole number"),
         ({"timeout": 0}, ValueError, "timeout must be a positive"),
         ({"deadline": "soon"}, TypeError, "deadline must be a number"),
-        ({"ignore": ["hang"]}, ValueError, "Cannot ignore 'hang'. The kinds are only-some-ranks"),
+        ({"ignore": ["hang"]}, ValueError, "Cannot ignore 'hang'. The kinds are .*only-some-ranks"),
         ({"backend": "mpi"}, ValueError, '"gloo" or "nccl"'),
         ({"device": "tpu"}, ValueError, '"cpu" or "cuda"'),
         ({"args": torch.ones(2)}, TypeError, r"args=\(value,\)"),

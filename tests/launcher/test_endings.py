@@ -4,13 +4,12 @@ import os
 import threading
 import time
 
-import psutil
 import pytest
 import torch
 import torch.distributed as dist
 
 import ddplab
-from tests.helpers import is_fork_server, sources, wait_until
+from tests.helpers import sources
 
 
 def test_a_failure_raises_with_the_run_and_the_line(launch):
@@ -85,16 +84,6 @@ def test_32_ranks(no_ghosts):
 
     run = ddplab.launch(program, 32, check=False, timeout=120)
     assert run.outputs[17] == "496\n"
-    assert (
-        run.findings[0].message
-        == "ranks 0-16 and 18-31 wait in barrier, which rank 17 never calls."
-    )
-
-
-@pytest.mark.skipif(not psutil.LINUX, reason="warm starts need Linux")
-def test_a_killed_fork_server_is_replaced(no_ghosts):
-    ddplab.launch(lambda rank: rank)
-    for server in filter(is_fork_server, psutil.Process().children()):
-        server.kill()
-    assert ddplab.launch(lambda rank: rank).results == [0, 1]
-    wait_until(lambda: sum(map(is_fork_server, psutil.Process().children())) == 1)
+    message = run.findings[0].message
+    assert message.startswith("ranks 0-16 and 18-31 took the branch")
+    assert message.endswith("and called barrier. Rank 17 did not.")

@@ -48,3 +48,28 @@ def test_a_hang_in_backward_on_a_gpu_names_the_users_line():
 
     (finding,) = ddplab.launch(program, device="cuda", check=False).findings
     assert finding.kind == "uneven-steps" and "backward()" in finding.sites[0].stack[0].source
+
+
+@pytest.mark.gpu
+def test_a_ddp_step_can_be_captured_in_a_cuda_graph():
+    def program(rank):
+        batch, side = torch.randn(4, 3, device="cuda"), torch.cuda.Stream()
+
+        def step():
+            model(batch).sum().backward()
+            optimizer.step()
+
+        with torch.cuda.stream(side):
+            model = nn.parallel.DistributedDataParallel(nn.Linear(3, 1).cuda())
+            optimizer = torch.optim.SGD(model.parameters())
+            for _ in range(11):  # the warm-up that DDP asks for
+                step()
+        torch.cuda.synchronize()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            step()
+        before = model.module.bias.item()
+        graph.replay()
+        return model.module.bias.item() != before
+
+    run = ddplab.launch(program, 1, backend="nccl", device="cuda")
+    assert (run.results, run.notes) == ([True], [])

@@ -44,7 +44,7 @@ def survivors(folder):
     ("ending", "status", "said"),
     [
         (lambda: None, "ok", "OK"),
-        (lambda: dist.recv(torch.ones(1), 0), "hung", "waits in"),
+        (lambda: dist.recv(torch.ones(1), 0), "hung", "no send to match"),
         (lambda: 1 / 0, "failed", "rank 1 raised ZeroDivisionError"),
         (lambda: ctypes.string_at(0), "failed", "rank 1 was killed by SIGSEGV (line"),
         (lambda: os.kill(os.getpid(), signal.SIGKILL), "failed", "rank 1 was killed by SIGKILL"),

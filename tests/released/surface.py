@@ -12,7 +12,14 @@ from ddplab._diagnose.kinds import KINDS
 from ddplab._magic import RankMagics
 from ddplab.course.exercises import EXERCISES
 
-MODULES = ["ddplab", "ddplab.broken", "ddplab.course", "ddplab.patterns", "ddplab.testing"]
+MODULES = [
+    "ddplab",
+    "ddplab.broken",
+    "ddplab.course",
+    "ddplab.patterns",
+    "ddplab.patterns.plain",
+    "ddplab.testing",
+]
 PROTOCOLS = ["__bool__", "__call__", "__iter__", "__len__"]
 
 
@@ -39,7 +46,7 @@ def names():
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
-            found[path] = parameters(value)
+            found[path] = parameters(value) if callable(value) else None
             if inspect.isclass(value):
                 for member, part in members(value):
                     is_method = inspect.isfunction(part)

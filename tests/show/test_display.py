@@ -50,7 +50,7 @@ def test_the_text_timeline_has_a_lane_a_rank(long_hang):
 def test_the_picture_says_the_point_and_names_each_lane(long_hang):
     figure = long_hang.timeline()
     (axes,) = figure.axes
-    assert "501 times" in figure.get_suptitle()
+    assert "began pass 501" in figure.get_suptitle()
     assert [tick.get_text() for tick in axes.get_yticklabels()] == ["rank 0", "rank 1", "rank 2"]
     assert sum(label.get_text().startswith("waiting in") for label in axes.texts) == 3
 

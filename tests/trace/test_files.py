@@ -1,11 +1,15 @@
+import functools
 import json
+import operator
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+from click.testing import CliRunner
 
 import ddplab
+from ddplab._cli import main
 from ddplab._diagnose import diagnose
 
 FORMAT_1 = Path(__file__).with_name("format_1.json")
@@ -28,7 +32,9 @@ def test_a_saved_run_comes_back_whole(program, tmp_path):
         run.findings,
         run.outputs,
     )
-    assert diagnose(loaded._report.trace) == (run.status, run.findings)
+    status, findings = diagnose(loaded._report.trace)  # without the lines, which are not saved
+    assert (status, findings[0].sites) == (run.status, run.findings[0].sites)
+    assert (loaded.checked, loaded.notes) == (run.checked, run.notes)
     assert str(loaded) == str(run) and loaded.timeline()._repr_png_() == run.timeline()._repr_png_()
 
 
@@ -75,3 +81,27 @@ def test_a_failed_save_names_the_path_and_leaves_nothing(tmp_path):
     with pytest.raises(OSError, match="taken"):
         ddplab.load(FORMAT_1).save(tmp_path / "taken")
     assert [path.name for path in tmp_path.iterdir()] == ["taken"]
+
+
+def numbers(value, path=()):
+    """The path to each whole number in some JSON."""
+    if isinstance(value, dict | list):
+        for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from numbers(inner, (*path, key))
+    elif type(value) is int:
+        yield path
+
+
+@pytest.mark.parametrize("wrong", [-7, 10**6])
+def test_whichever_number_is_out_of_range_the_file_is_shown_or_called_damaged(tmp_path, wrong):
+    file = tmp_path / "run.json"
+    ddplab.launch(uneven, check=False).save(file)
+    text, damaged = file.read_text(), 0
+    for *outer, last in numbers(json.loads(text)):
+        data = json.loads(text)
+        functools.reduce(operator.getitem, outer, data)[last] = wrong
+        file.write_text(json.dumps(data))
+        result = CliRunner().invoke(main, ["explain", str(file)], catch_exceptions=False)
+        assert result.exit_code in (1, 2), (outer, last)
+        damaged += result.exit_code == 2 and "damaged" in result.output
+    assert damaged >= 8

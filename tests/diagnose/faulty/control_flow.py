@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from tests.diagnose.faulty import average, case, one
 
 
-@case("only-some-ranks", ranks=3, says="rank 0 waits in all_gather, which ranks 1 and 2 never call")
+@case("only-some-ranks", ranks=3, says="and called all_gather. Ranks 1 and 2 did not.")
 def gather_on_rank_zero(rank):
     if rank == 0:
         dist.all_gather([one(), one(), one()], one())  # blame
@@ -77,7 +77,7 @@ def extra_call_that_aborts_against_the_gradients(rank):
             dist.all_reduce(one())  # blame
 
 
-@case("only-some-ranks", says="buffer broadcast in DDP's forward()")
+@case("only-some-ranks", says="called the model's forward()")
 def forward_on_one_rank(rank):
     model = DDP(nn.BatchNorm1d(2))
     if rank == 0:
@@ -93,7 +93,7 @@ def subgroup_call_that_a_member_skips(rank):
     dist.barrier()
 
 
-@case("only-some-ranks", ranks=3, says="the group of ranks 0 and 1")
+@case("only-some-ranks", ranks=3, says="called new_group. Ranks 1 and 2 did not.")
 def group_made_by_one_rank(rank):
     if rank == 0:
         dist.new_group([0, 1])  # blame
@@ -108,7 +108,7 @@ def groups_made_by_their_members_only(rank):
     dist.barrier()
 
 
-@case("only-some-ranks", says="finished without a send")
+@case("only-some-ranks", says="rank 1 made no send to match")
 def receive_that_nobody_answers(rank):
     if rank == 0:
         dist.recv(one(), 1)  # blame
@@ -158,13 +158,13 @@ def a_rank_leaves_without_a_word(rank):
     dist.all_reduce(one())  # blame
 
 
-@case("uneven-steps", ranks=3, says="twice, rank 2 once")
+@case("uneven-steps", ranks=3, says="Rank 2 left it after 1.")
 def five_samples_on_three_ranks(rank):
     for _ in range(5)[rank::3]:
         dist.all_gather_object([None] * 3, rank)  # blame
 
 
-@case("uneven-steps", says="four times, rank 0 three times")
+@case("uneven-steps", says="rank 1 began pass 4")
 def uneven_batches_with_several_buckets(rank):
     model = DDP(nn.Sequential(*(nn.Linear(600, 600) for _ in range(3))), bucket_cap_mb=1)
     for _ in range(2):
@@ -223,7 +223,7 @@ def exit_with_status_zero_in_the_loop(rank):
             sys.exit(0)
 
 
-@case("uneven-steps", ranks=3, says="twice, rank 2 once")
+@case("uneven-steps", ranks=3, says="Rank 2 left it after 1.")
 def the_second_forward_is_the_first_to_make_a_call(rank):
     model = DDP(nn.Linear(1, 1))
     for sample in torch.ones(5, 1)[rank::3]:
@@ -232,7 +232,7 @@ def the_second_forward_is_the_first_to_make_a_call(rank):
     dist.barrier()
 
 
-@case("uneven-steps", says="rank 0 ran line")
+@case("uneven-steps", says="rank 0 began pass 3")
 def uneven_loop_before_a_message(rank):
     for _ in range(3 - rank):
         dist.all_reduce(one())  # blame
