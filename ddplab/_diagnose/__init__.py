@@ -7,7 +7,7 @@ and `causes` decides what is to blame for that. Each module of `kinds` then writ
 from collections.abc import Collection
 
 from ddplab._diagnose import replay, splits, summary
-from ddplab._diagnose.causes import cause_of_split, cause_of_waits
+from ddplab._diagnose.causes import cause_despite_threads, cause_of_split, cause_of_waits
 from ddplab._diagnose.evidence import Evidence
 from ddplab._diagnose.kinds import KINDS
 from ddplab._diagnose.waits import stuck_ranks
@@ -33,8 +33,12 @@ def diagnose(trace: Trace, ignore: Collection[str] = ()) -> tuple[Status, list[F
 
     causes = [cause_of_split(trace, split) for split in found]
     is_explained = any(split.blocks or split.stream.kind == "creations" for split in found)
-    if not is_explained and (cause := cause_of_waits(trace, stuck) or replay.cause(trace)):
-        causes.append(cause)
+    if not is_explained:
+        cause = cause_of_waits(trace, stuck) or replay.cause(trace)
+        if cause is None and status == "timeout":
+            cause = cause_despite_threads(trace)
+        if cause:
+            causes.append(cause)
     evidence = Evidence(trace, status, found, causes)
     findings = [finding for finding in _findings(evidence) if finding.kind not in ignore]
     return status, findings[:_MOST_FINDINGS]

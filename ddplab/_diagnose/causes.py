@@ -10,7 +10,7 @@ from ddplab._diagnose.flow import CallSites, Fork, has, has_been_near, is_guarde
 from ddplab._diagnose.parting import search
 from ddplab._diagnose.parting.search import Divergence
 from ddplab._diagnose.splits import Split
-from ddplab._diagnose.waits import Need, cycle
+from ddplab._diagnose.waits import Need, cycle, stuck_ranks
 from ddplab._trace.events import Call
 from ddplab._trace.trace import Trace
 
@@ -109,6 +109,16 @@ def cause_of_waits(trace: Trace, stuck: dict[int, Need]) -> Cause | None:
         return Cause("wait-cycle", time, indices, waits_for=waits_for)
     standing: Standing = {rank: need.call for rank, need in stuck.items()}
     return guesses.control_flow(trace, sites, standing, None, time)
+
+
+def cause_despite_threads(trace: Trace) -> Cause | None:
+    """An idle thread keeps a hang from being proved. The lines still show where ranks parted."""
+    stuck = stuck_ranks(trace, final=True, trust_threads=False)
+    in_threads = {call.group for call in trace.calls if call.in_thread}
+    if any(trace.call(rank, need.call).group in in_threads for rank, need in stuck.items()):
+        return None
+    cause = cause_of_waits(trace, stuck)
+    return cause if cause and cause.divergence else None
 
 
 def _misnamed(trace: Trace, indices: dict[int, int], time: float) -> Cause | None:

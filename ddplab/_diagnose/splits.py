@@ -36,7 +36,7 @@ def find(trace: Trace) -> list[Split]:
 
 
 def _is_handled(trace: Trace, split: Split) -> bool:
-    return any(has_survived(trace.ranks[rank], index) for rank, index in split.calls.items())
+    return any(has_survived(trace, rank, index) for rank, index in split.calls.items())
 
 
 def unlike_meetings(trace: Trace, stream: Stream) -> Iterator[tuple[int, dict[int, int]]]:

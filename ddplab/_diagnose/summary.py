@@ -66,7 +66,7 @@ def _survived(trace: Trace) -> list[str]:
     first = {
         rank: trace.call(rank, min(state.gave_up))
         for rank, state in enumerate(trace.ranks)
-        if state.gave_up and has_survived(state, min(state.gave_up))
+        if state.gave_up and has_survived(trace, rank, min(state.gave_up))
     }
     alike = words.group_by(first, lambda r: first[r].name + words.at_line(first[r].stack))
     return [

@@ -35,12 +35,15 @@ def needs(trace: Trace, rank: int, waiting: Waiting, known: Known) -> list[Need]
     return found
 
 
-def stuck_ranks(trace: Trace, *, final: bool = False) -> dict[int, Need]:
+def stuck_ranks(
+    trace: Trace, *, final: bool = False, trust_threads: bool = True
+) -> dict[int, Need]:
     """The ranks that can never finish, each with the call that holds it.
 
     We assume the best of every rank that is able to run: that it will make whichever calls the
     others need. That frees more ranks, and so on. Whoever is still waiting then waits for ever.
-    So a slow rank never gets anyone called stuck.
+    So a slow rank never gets anyone called stuck. Unless `trust_threads` is off, a rank is able
+    to run while any thread of the user's is.
     """
     if trace.misses_calls:
         return {}
@@ -52,7 +55,7 @@ def stuck_ranks(trace: Trace, *, final: bool = False) -> dict[int, Need]:
         waits = [w for w in open_waits(state, final=final) if final or not w.bounded]
         if waits:
             blocked[rank] = [needs(trace, rank, waiting, known) for waiting in waits]
-        threads = 1 + len(state.helpers) + len(state.daemons)
+        threads = 1 + len(state.helpers) + len(state.daemons) if trust_threads else 1
         if len(waits) < threads and not state.is_over:
             able.add(rank)
 

@@ -49,12 +49,15 @@ def open_waits(state: Rank, *, final: bool) -> list[Waiting]:
     return [state.waits[t] for t in (MAIN_THREAD, *state.helpers) if t in state.waits]
 
 
-def has_survived(state: Rank, index: int) -> bool:
+def has_survived(trace: Trace, rank: int, index: int) -> bool:
     """This call raised, and the rank caught that: it finished, or got through a later call."""
+    state, in_thread = trace.ranks[rank], trace.call(rank, index).in_thread
     if index not in state.gave_up:
         return False
     later = (i for i in range(index + 1, len(state.ids)) if i not in state.gave_up)
-    return state.succeeded or any(not math.isnan(state.ended[i]) for i in later)
+    # What another thread goes on doing says nothing of this one.
+    own = (i for i in later if trace.call(rank, i).in_thread == in_thread)
+    return state.succeeded or any(not math.isnan(state.ended[i]) for i in own)
 
 
 def timed_out(state: Rank) -> bool:

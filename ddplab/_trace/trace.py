@@ -47,7 +47,7 @@ class Rank(Struct):
     waited: Floats = field(default_factory=lambda: array("f"))  # after `began`; NaN: never
     ended: Floats = field(default_factory=lambda: array("f"))  # likewise
     waits: dict[int, Waiting] = {}  # by thread
-    broken: Waiting | None = None  # the wait that raised, unless the rank has carried on
+    broken: Waiting | None = None  # the main thread's wait that raised, unless it has carried on
     helpers: tuple[int, ...] = ()
     daemons: tuple[int, ...] = ()
     started: float | None = None
@@ -168,7 +168,7 @@ class Trace:
                     waited[count] = 0.0
                 elif waits:
                     waits.pop(event.thread, None)
-                if state.broken and state.failed_at is None:
+                if state.broken and state.failed_at is None and not call.in_thread:
                     state.broken = None
                 count += 1
             elif type(event) is Done:
@@ -178,8 +178,9 @@ class Trace:
                     if event.source is not None:
                         self._amend(rank, waiting.calls[0], peer=event.source)
                     if event.failed and state.failed_at is None:
-                        state.broken = waiting
                         state.gave_up.update(waiting.calls)
+                        if event.thread == ev.MAIN_THREAD:
+                            state.broken = waiting
             elif type(event) is ev.Ran:
                 self.lines[rank].ran.append(event.stretch)
                 self.lines[rank].ran_after.append(event.calls)

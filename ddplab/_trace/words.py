@@ -104,12 +104,17 @@ def failure(state: Rank) -> str:
     """ "raised KeyError", "was killed by SIGKILL" or "exited with status 3"."""
     if state.error:
         if state.error.type == "SystemExit":
-            return f"exited with status {state.error.message}"
+            return f"exited with status {exit_status(state.error.message) or 1}"
         return f"raised {state.error.type}"
     code = state.exit_code or 0
     if -code in set(signal.Signals):
         return f"was killed by {signal.Signals(-code).name}"
     return f"exited with status {code}"
+
+
+def exit_status(given: str) -> int | None:
+    """What a shell sees after `sys.exit(given)`. None for a message, which Python prints."""
+    return int(given) % 256 if given.removeprefix("-").isdecimal() else None
 
 
 def seconds(value: float) -> str:

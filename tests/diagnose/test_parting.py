@@ -1,7 +1,9 @@
 """A report leads with the line at which the ranks parted, and its fix suits who made the call."""
 
 import sys
+import threading
 import time
+from datetime import timedelta
 
 import pytest
 import torch
@@ -199,3 +201,34 @@ def test_a_missing_file_gets_the_hint_of_a_barrier_only_if_a_rank_is_at_work(tmp
 def test_a_key_that_mentions_cuda_is_only_a_key():
     finding = first_finding(lambda rank: {}["use_cuda_graphs"])
     assert "KeyError" in finding.message and "GPU" not in finding.fix
+
+
+def test_an_idle_thread_hides_the_proof_but_not_the_line():
+    def program(rank):
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        crew = dist.new_group()
+        if rank == 1:
+            dist.barrier(crew)
+        dist.barrier()
+
+    run = ddplab.launch(program, timeout=2, check=False)
+    assert (run.status, run.findings[0].parted.line) == ("timeout", line_of(program, "if rank"))
+    assert "Another thread is alive" in run.findings[1].why
+
+
+def test_what_another_thread_goes_on_doing_does_not_excuse_a_call():
+    def beat(group):
+        while True:
+            dist.barrier(group)
+            time.sleep(0.02)
+
+    def program(rank):
+        threading.Thread(target=beat, args=[dist.new_group()], daemon=True).start()
+        try:
+            if rank == 0:
+                dist.monitored_barrier(timeout=timedelta(seconds=0.2))
+        finally:
+            time.sleep(1)
+
+    run = ddplab.launch(program, check=False)
+    assert run.findings[0].parted.line == line_of(program, "if rank") and not run.notes

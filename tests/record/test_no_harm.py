@@ -117,6 +117,7 @@ def test_an_unknown_operator_works_and_warns(tmp_path):
         del operators.OPERATORS["allreduce_"]
         os.environ.update(DDPLAB_RECORD="out", DDPLAB_PROGRAM=__file__)
         standalone.install()
+        from torch.testing._internal.distributed import fake_pg
         dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=1)
         dist.all_reduce(value := torch.ones(1))
         print(value.item())
@@ -151,7 +152,8 @@ def test_a_destroyed_group_closes_at_once(tmp_path):
     ("ending", "status", "said"),
     [
         ("raise SystemExit(3)", 3, "rank 0 exited with status 3"),
-        ("sys.exit('no data')", 1, "rank 0 exited with status 1 (line 8)"),
+        ("sys.exit('no data')", 1, "rank 0 exited with status 1 (line 8): no data"),
+        ("sys.exit(-1)", 255, "rank 0 exited with status 255 (line 8)."),
         ("os._exit(4)", 4, "rank 0 exited with status 4 (line 8)"),
         ("sys.excepthook = print\n{}[1]", 1, "rank 0 raised KeyError (line 9)"),
         ("try: sys.exit(2)\nexcept SystemExit as stop: print(stop.code)", 0, None),

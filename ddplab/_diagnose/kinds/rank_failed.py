@@ -84,9 +84,10 @@ def _finding(trace: Trace, ranks: list[int]) -> Finding:
     what = words.failure(state)
     message = f"{words.ranks(ranks)} {what.replace('was', 'were', len(ranks) > 1)}"
     message += words.at_line(stack)
-    if state.error and state.error.message and state.error.type != "SystemExit":
+    said = state.error.message if state.error else ""
+    if said and not (what.startswith("exited") and words.exit_status(said)):
         # The message is one rank's own; the others' may differ in a number.
-        message += f": {state.error.message.splitlines()[0][:300]}"
+        message += f": {said.splitlines()[0][:300]}"
     else:
         message += "."
 

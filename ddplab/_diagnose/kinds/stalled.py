@@ -51,7 +51,7 @@ def _out_of_time(trace: Trace) -> Finding:
         fix += "raise the process group's timeout."
     else:
         fix += f"raise the timeout, now {trace.limit:g} s."
-    if threaded := [rank for rank in waiting if trace.ranks[rank].helpers]:
+    if threaded := [r for r in waiting if trace.ranks[r].helpers or trace.ranks[r].daemons]:
         why += f" Another thread is alive in {ranks(threaded)}, and could yet make a call."
     return Finding(NAME, message, fix, Sites(trace).with_endings().rows(), why)
 
