@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Notebooks must start the kernel of .venv, whatever else is installed.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: lab test lint notebooks slides soak test-conda test-course test-released test-wheel
+.PHONY: lab test lint notebooks slides soak test-conda test-course test-odd test-released test-wheel
 
 lab: .venv/course.installed
 	$(BIN)/ddplab lab ddplab-course $(LAB_FLAGS)
@@ -36,6 +36,10 @@ test-wheel: .venv/dev.installed
 # Every answer and mutant, and each lesson backwards too. `test` runs a part.
 test-course: .venv/dev.installed
 	DDPLAB_TEST_COURSE=all $(BIN)/pytest --numprocesses=2 tests/course
+
+# Generated programs, correct and faulty. `test` runs a sample.
+test-odd: .venv/dev.installed
+	$(BIN)/python -m tests.odd
 
 # Every lesson and solution of every release, on today's code. `test` runs two.
 test-released: .venv/dev.installed

@@ -24,7 +24,7 @@ def test_sizes_ranks_and_keys_are_named():
 @pytest.mark.parametrize(
     ("program", "said"),
     [
-        (broken.get("reduce_inside_eval_loop"), "world size 2: Hung: rank 0 ran line"),
+        (broken.get("reduce_inside_eval_loop"), "world size 2: Hung: rank 0 began pass"),
         (lambda rank: 1 / 0, "does not even run as one process"),
         (lambda rank: None if rank else 1, "rank 1: result is None, not 1"),
         (lambda rank: {rank: 1}, r"result\[0\] is missing"),

@@ -1,8 +1,9 @@
 """Starts, watches and ends ranks.
 
-    your process ── keeper ── rank 0, rank 1, ...
+    your process ── guard ── keeper ── rank 0, rank 1, ...
 
 Each launch has a keeper: a small process that owns the ranks and their temporary folder, and
-clears both away when it is told to or when your process is gone. A warm keeper is forked from
-a server that has imported torch, and forks its ranks. A fresh one starts new interpreters.
+clears both away when it is told to or when your process is gone. The guard ends the ranks if the
+keeper itself is killed. For a warm launch the guard is a server that has imported torch: it forks
+the keeper, which forks its ranks. A fresh keeper starts new interpreters.
 """

@@ -218,11 +218,11 @@ class Trace:
                 self._amend(rank, index, refused=True)
             case ev.Claimed(index) if math.isnan(state.waited[index]):
                 state.waited[index] = 0.0
-            case ev.Names() | ev.Model() | ev.Step() | ev.Pass() | ev.PassEnd() | ev.Counted():
-                state.facts.append(event)
             case ev.Lost():
                 state.facts.append(event)
                 self.misses_calls |= event.missed_calls
+            case _ if isinstance(event, ev.Fact):
+                state.facts.append(event)
             case ev.Did(what, calls, seconds, optimizer):
                 state.did.append(ACTIVITIES.index(what) + optimizer)
                 state.did_after.append(calls)

@@ -41,7 +41,7 @@ def test_a_clean_script_gets_its_arguments_and_loses_nothing_at_exit(tmp_path):
     dist.barrier()
     """
     done = run("-n", 2, write(tmp_path / "src" / "train.py", START + body), "--json", "a b")
-    assert done.returncode == 0 and done.stdout.endswith("OK: 2 ranks finished.\n")
+    assert done.returncode == 0 and done.stdout.endswith("OK: 2 ranks, 1 collective.\n")
     for rank in range(2):
         assert f"[rank {rank}] __main__ sibling ['--json', 'a b']\n" in done.stdout
         assert f"[rank {rank}] a warning\n" in done.stderr
@@ -59,11 +59,13 @@ def test_a_hang_in_a_module_as_text_json_and_html(tmp_path):
     script = write(tmp_path / "job" / "train.py", START + body)
     done = run("-n", 2, "--json", "r.json", "--html", "r.html", "-m", "job.train")
     assert done.returncode == 1
-    assert "Hung: rank 0 waits in all_reduce, which rank 1 never calls." in done.stdout
+    assert "Hung: rank 0 took the branch on line 5 and called all_reduce." in done.stdout
 
     report = json.loads((tmp_path / "r.json").read_text())
     (finding,) = report.pop("findings")
-    assert report == {"format": 1, "status": "hung", "world_size": 2}
+    summary = {"checked": "2 ranks, 1 collective", "notes": []}
+    assert report == {"format": 1, "status": "hung", "world_size": 2, **summary}
+    assert finding["parted"] == {"file": str(script), "line": 5, "ranks": [0], "step": None}
     assert finding["kind"] == "only-some-ranks" and finding["message"] and finding["fix"]
     sites = [
         (s["ranks"], s["op"], s["stack"][0]["file"], s["stack"][0]["line"])

@@ -75,7 +75,7 @@ def show(program):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.odd", description=__doc__)
     parser.add_argument("--correct", type=int, default=500, metavar="N")
-    parser.add_argument("--faulty", type=int, default=200, metavar="N")
+    parser.add_argument("--faulty", type=int, default=260, metavar="N")
     parser.add_argument("--start", type=int, default=0, metavar="SEED")
     parser.add_argument("--show", nargs=2, metavar=("correct|faulty", "SEED"))
     parser.add_argument("--plain", action="store_true", help="check the programs without ddplab")
