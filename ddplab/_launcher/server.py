@@ -110,9 +110,7 @@ def main(owner: str) -> None:
         importlib.import_module(module)
     os.environ.clear()
     os.environ.update(before)
-    # A rank runs the exit handlers. Taking torch's operator tables apart there is wasted time.
-    for finalizer in list(private.get(private.FINALIZERS)):
-        finalizer.atexit = False
+    _spare_the_ranks_work()
     gc.freeze()  # Or each rank's collector would walk, and so copy, all that is loaded.
     gc.enable()
 
@@ -128,3 +126,15 @@ def main(owner: str) -> None:
             break
         guard.start_keeper(*pipes)
     guard.exit_after_keepers()
+
+
+def _spare_the_ranks_work() -> None:
+    from ddplab._record.calls import c10d_operators  # not above, since it imports torch
+
+    with contextlib.suppress(AttributeError):  # Each rank then reports what it cannot see.
+        c10d_operators()
+    # A rank must look at the folders anew. Telling each cached finder so would copy its page.
+    sys.path_importer_cache.clear()
+    # A rank runs the exit handlers. Taking torch's operator tables apart there is wasted time.
+    for finalizer in list(private.get(private.FINALIZERS)):
+        finalizer.atexit = False

@@ -27,8 +27,7 @@ kernels: list[tuple[torch.library.Library, Any, Callable[..., Any]]] = []
 
 
 def install(recorder: Recorder, groups: Groups, waits: Waits) -> None:
-    for name in operator_names():
-        overload = getattr(torch.ops.c10d, name).default
+    for name, overload in c10d_operators().items():
         if name in OPERATORS:
             register(overload, _Kernel(overload, OPERATORS[name], recorder, groups, waits).run)
         elif name not in LOCAL:
@@ -36,10 +35,11 @@ def install(recorder: Recorder, groups: Groups, waits: Waits) -> None:
 
 
 @functools.cache
-def operator_names() -> list[str]:
-    """Those of this version of torch."""
-    names = (name.partition("::") for name in private.get(private.ALL_OPERATORS)())
-    return [name for namespace, _, name in names if namespace == "c10d" and "." not in name]
+def c10d_operators() -> dict[str, Any]:
+    """Those of this version of torch, by name. It means going through thousands of others."""
+    every = (name.partition("::") for name in private.get(private.ALL_OPERATORS)())
+    names = [name for namespace, _, name in every if namespace == "c10d" and "." not in name]
+    return {name: getattr(torch.ops.c10d, name).default for name in names}
 
 
 def _unknown(overload: Any, recorder: Recorder) -> Callable[..., Any]:

@@ -96,7 +96,7 @@ def test_each_private_name_is_there():
 
 
 def test_each_operator_of_this_torch_is_known():
-    assert set(calls.operator_names()) <= {*operators.OPERATORS, *operators.LOCAL}
+    assert set(calls.c10d_operators()) <= {*operators.OPERATORS, *operators.LOCAL}
 
 
 @pytest.mark.skipif(not hasattr(dist, "gather_single"), reason="new in torch 2.14")
