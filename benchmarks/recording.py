@@ -7,12 +7,13 @@ reads their events meanwhile. Both are counted.
 
 import contextlib
 import json
+import math
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from statistics import median
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -46,44 +47,49 @@ def without_hooks() -> Iterator[None]:
     sys.settrace(tracer)
 
 
-def alternate(action: Callable[[], object], repeats: int, rounds: int) -> tuple[float, float]:
-    """The median time without the hooks, and the median of what they add in paired rounds.
+class Cost(NamedTuple):
+    """In seconds. All are medians, which leave out the few steps that take a checksum."""
 
-    The median leaves out the few steps that take a checksum. `checksum_step` times one of those.
-    """
-
-    def timed() -> float:
-        action()  # The dispatcher's tables have just changed.
-        start = time.perf_counter()
-        for _ in range(repeats):
-            action()
-        return (time.perf_counter() - start) / repeats
-
-    pairs = []
-    for _ in range(rounds):
-        with without_hooks():
-            bare = timed()
-        pairs.append((bare, timed()))
-    return median(bare for bare, _ in pairs), median(full - bare for bare, full in pairs)
+    bare: float
+    added: float
+    least: float  # and `most`: a 95 % confidence interval for `added`
+    most: float
 
 
-def one_call() -> tuple[float, float]:
+def alternate(action: Callable[[], object], repeats: int, rounds: int) -> Cost:
+    def timed(context: Callable[[], contextlib.AbstractContextManager[None]]) -> float:
+        with context():
+            action()  # The dispatcher's tables may just have changed.
+            return seconds(lambda: [action() for _ in range(repeats)]) / repeats
+
+    bare, full = [], []
+    for _ in range(rounds // 2):  # Each side goes first equally often.
+        bare.append(timed(without_hooks))
+        full += [timed(contextlib.nullcontext), timed(contextlib.nullcontext)]
+        bare.append(timed(without_hooks))
+    added = sorted(a - b for a, b in zip(full, bare, strict=True))
+    # The number of rounds below the true median is binomial, with a deviation of √rounds / 2.
+    middle, margin = rounds // 2, math.ceil(math.sqrt(rounds))
+    return Cost(median(bare), median(added), added[middle - margin], added[middle + margin])
+
+
+def one_call() -> Cost:
     value = torch.ones(1)
     return alternate(lambda: dist.all_reduce(value), repeats=2000, rounds=30)
 
 
-def ddp_step() -> tuple[float, float]:
+def ddp_step() -> Cost:
     layers = [m for _ in range(6) for m in (nn.Linear(512, 512), nn.BatchNorm1d(512), nn.ReLU())]
     model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers), bucket_cap_mb=2)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-    batch = torch.randn(320, 512)
+    batch = torch.randn(256, 512)
 
     def step() -> None:
         optimizer.zero_grad()
         model(batch).square().mean().backward()
         optimizer.step()
 
-    return alternate(step, repeats=3, rounds=120)
+    return alternate(step, repeats=3, rounds=400)
 
 
 def checksum_step(rank: int) -> float:
@@ -93,22 +99,21 @@ def checksum_step(rank: int) -> float:
         for m in (nn.Linear(512, 512), nn.BatchNorm1d(512))
         for p in m.parameters()
     ]
-    batch = torch.randn(320, 512)
+    batch = torch.randn(256, 512)
     return median(
         seconds(lambda: [checksums.of_batch(batch, 0), *map(checksums.of_tensor, parameters)])
         for _ in range(20)
     )
 
 
-def under_record(name: str, ranks: int) -> tuple[float, float]:
+def under_record(name: str, ranks: int) -> Cost:
     """Run one of the functions above under torchrun and `ddplab record`."""
     with tempfile.TemporaryDirectory() as folder:
         torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         record = ["-m", "ddplab", "record", folder, "-m", "benchmarks.recording", name]
         command = [sys.executable, *torchrun, f"--nproc-per-node={ranks}", *record]
         done = subprocess.run(command, capture_output=True, check=True)
-    bare, added = json.loads(done.stdout)
-    return bare, added
+    return Cost(*json.loads(done.stdout))
 
 
 def as_a_rank(name: str) -> None:
@@ -118,19 +123,21 @@ def as_a_rank(name: str) -> None:
         print(json.dumps(times))
 
 
-def step_row(name: str, bare: float, added: float, most: float) -> None:
-    value = f"{added * 1e3:.2f} ms to {bare * 1e3:.0f} ms: {added / bare:.1%}"
-    row(name, value, f"at most {most:.0%}", added / bare <= most)
+def step_row(name: str, cost: Cost, target: float) -> None:
+    share = cost.added / cost.bare
+    interval = f"{cost.least / cost.bare:.1%} to {cost.most / cost.bare:.1%}"
+    value = f"{cost.added * 1e3:.2f} ms to {cost.bare * 1e3:.0f} ms: {share:.1%} ({interval})"
+    row(name, value, f"at most {target:.0%}", share <= target)
 
 
 def main() -> None:
     heading("Recording")
-    bare, added = under_record("one_call", 1)
+    bare, added, *_ = under_record("one_call", 1)
     value = f"{added * 1e6:.0f} µs to {bare * 1e6:.0f} µs: {added / bare:.1f}×"
     row("all_reduce on 1 rank: record adds", value, "at most 2.5×", added / bare <= 2.5)
-    step_row("DDP step on 2 ranks: record adds", *under_record("ddp_step", 2), most=0.04)
-    times = ddplab.launch(lambda rank: ddp_step(), 2).results[0]
-    step_row("the same: launch, with lines, adds", *times, most=0.08)
+    step_row("DDP step on 2 ranks: record adds", under_record("ddp_step", 2), target=0.04)
+    cost = ddplab.launch(lambda rank: tuple(ddp_step()), 2).results[0]
+    step_row("the same: launch, with lines, adds", Cost(*cost), target=0.08)
     (checksum,) = ddplab.launch(checksum_step, 1).results
     row("a step with checksums adds", f"{checksum * 1e3:.1f} ms more")
 

@@ -16,7 +16,14 @@ import torch.distributed as dist
 from ddplab._record import private
 from ddplab._record.groups import Groups
 from ddplab._record.observers import Made
-from ddplab._record.operators import LOCAL, OPERATORS, Operator, arguments_of, first_tensor
+from ddplab._record.operators import (
+    LOCAL,
+    OPERATORS,
+    Arguments,
+    Operator,
+    arguments_of,
+    first_tensor,
+)
 from ddplab._record.patching import never_compile
 from ddplab._record.recorder import Recorder
 from ddplab._record.waits import Pending, Waits
@@ -82,7 +89,7 @@ class _Kernel:
         self._returns_work = bool(schema.returns)  # monitored_barrier blocks, and returns nothing
         self._below, self._meta = _keys_below(), private.get(private.DISPATCH_KEY).Meta
         self._backward_pass = private.get(private.BACKWARD_PASS)
-        self._reduce_ops: dict[object, int] = {}
+        self._buckets: dict[object, Arguments] = {}
 
     def run(self, keys: Any, *args: Any) -> Any:
         recorder, waits, onward = self._recorder, self._waits, (keys & self._below, *args)
@@ -145,10 +152,20 @@ class _Kernel:
             source = "gradients", "backward"
         elif in_backward:
             source = "library" if place.origin == "user" else place.origin, "backward"
-        known_ops = self._reduce_ops if place.is_autograds else {}
-        arguments = arguments_of(self._operator, given, group, known_ops, frame)
+        if place.is_autograds and op == "all_reduce":
+            arguments = self._bucket(given, group)
+        else:
+            arguments = arguments_of(self._operator, given, group, frame)
         if self._groups.may_time_out(group, place):
             arguments = arguments._replace(bounded=True)
         number = self._recorder.begin(arguments, place, source, continues, thread, not is_async)
         tensors = given[self._names[0]]
         return Made(number, op, group.name, tensors, place, frame, in_backward), is_async
+
+    def _bucket(self, given: dict[str, Any], group: Group) -> Arguments:
+        """DDP reduces the same buckets at every step, and torch is slow to describe a call."""
+        gradients = given["tensors"][0]
+        key = group.name, gradients.dtype, gradients.shape
+        if key not in self._buckets:
+            self._buckets[key] = arguments_of(self._operator, given, group, None)
+        return self._buckets[key]

@@ -71,21 +71,11 @@ class Arguments(NamedTuple):
 
 
 def arguments_of(
-    operator: Operator,
-    given: dict[str, Any],
-    group: Group,
-    reduce_ops: dict[object, int],
-    caller: FrameType | None,
+    operator: Operator, given: dict[str, Any], group: Group, caller: FrameType | None
 ) -> Arguments:
-    """`reduce_ops` remembers the op of a gradient bucket, which is slow to ask torch for."""
     dtype, shape = dtype_and_shape(given[operator.tensor]) if operator.tensor else (None, ())
     peer = given.get("root_rank", given.get("dst", given.get("src")))
     reduce = given.get("reduce_op")
-    if reduce is not None:
-        bucket = group.name, shape
-        if bucket not in reduce_ops:
-            reduce_ops[bucket] = _op_of(reduce, caller)
-        reduce = reduce_ops[bucket]
     members = len(group.ranks)
     return Arguments(
         operator.op,
@@ -93,7 +83,7 @@ def arguments_of(
         dtype,
         shape,
         group.ranks[peer] if peer is not None and 0 <= peer < members else peer,
-        reduce,
+        None if reduce is None else _op_of(reduce, caller),
         given.get("tag", 0),
         pieces(given, operator.sends, members),
         pieces(given, operator.expects, members),
