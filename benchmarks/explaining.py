@@ -15,6 +15,7 @@ import msgspec
 import ddplab
 from benchmarks.measure import heading, peak_extra_megabytes, row, seconds
 from ddplab._trace import events as ev
+from ddplab._trace.files import FORMAT
 
 CALLS = 1000
 
@@ -27,7 +28,7 @@ def call(op: str, line: int, name: str = "", size: int = 1, *blocks: ev.Block) -
 
 
 def events(rank: int, ranks: int) -> Iterator[ev.Event]:
-    yield from (ev.Header(1, rank, ranks, "job", 0, 1.7e9), ev.Started(1.7e9))
+    yield from (ev.Header(FORMAT, rank, ranks, "job", 0, 1.7e9), ev.Started(1.7e9))
     yield ev.Group("world", tuple(range(ranks)))
     gradients = [call("all_reduce", 11, "gradient all_reduce in backward()", n) for n in (7, 8, 9)]
     guard = ev.Block("branch", 13, is_lone=True)

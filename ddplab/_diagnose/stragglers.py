@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ddplab._diagnose.agreement import family
 from ddplab._trace import words
-from ddplab._trace.trace import Stream, Trace
+from ddplab._trace.trace import Ints, Rank, Stream, Trace
 
 _MOST_CALLS = 100_000  # of all ranks together, counted back from the end
 # It comes last this often, and costs this much, even without its worst delay.
@@ -47,23 +47,29 @@ def _arrivals(
 ) -> tuple[dict[tuple[str, object], list[_Arrival]], float]:
     """By operation and line. And the seconds from the first of those calls to the last."""
     members = trace.members(stream)
+    if len(members) < 2:
+        return {}, 0.0
     end = min(len(trace.sequence(stream, rank)) for rank in members)
+    start = max(end - _MOST_CALLS // len(members), 0)
+    calls = {rank: trace.sequence(stream, rank)[start:end] for rank in members}
+    meetings = zip(*(_waits(trace.ranks[rank], calls[rank]) for rank in members), strict=True)
+
     lines: dict[tuple[str, object], list[_Arrival]] = {}
-    times = []
-    for position in range(max(end - _MOST_CALLS // len(members), 0), end if members[1:] else 0):
-        meeting = trace.meeting(stream, position)
-        first, index = min(meeting.items())
+    times, first = [], min(members)
+    for index, waits in zip(calls[first], meetings, strict=True):
         call = trace.call(first, index)
-        if call.continues or call.creates_group:  # DDP's buckets all share one wait.
+        # DDP's buckets all share one wait, so only the first counts.
+        if call.continues or call.creates_group or math.isnan(sum(waits)):
             continue
-        waits = [
-            (trace.ranks[r].ended[i] - trace.ranks[r].waited[i], r) for r, i in meeting.items()
-        ]
-        if not math.isnan(sum(seconds for seconds, _ in waits)):
-            (least, last), (second, _), *_ = sorted(waits)
-            lines.setdefault((family(call), call.stack), []).append(_Arrival(last, second - least))
-            times.append(trace.ranks[first].began[index])
+        least, second = sorted(waits)[:2]
+        arrival = _Arrival(members[waits.index(least)], second - least)
+        lines.setdefault((family(call), call.stack), []).append(arrival)
+        times.append(trace.ranks[first].began[index])
     return lines, times[-1] - times[0] if times else 0.0
+
+
+def _waits(state: Rank, calls: Ints) -> list[float]:
+    return [state.ended[index] - state.waited[index] for index in calls]
 
 
 def _where_it_went(trace: Trace, rank: int) -> str:

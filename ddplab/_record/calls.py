@@ -146,13 +146,14 @@ class _Kernel:
         op = self._operator.op
         place, continues = self._recorder.place(frame, in_backward)
         is_async = given.get("async_op", True) and self._returns_work
-        is_async = is_async and not (self._waits.is_in_batch or place.waited_in_cpp)
+        is_batched = self._waits.is_in_batch  # DDP's buffers
+        is_async = is_async and not (is_batched or place.waited_in_cpp)
         source = place.origin, place.via
         if in_backward and is_async and op == "all_reduce":
             source = "gradients", "backward"
         elif in_backward:
             source = "library" if place.origin == "user" else place.origin, "backward"
-        if place.is_autograds and op == "all_reduce":
+        if (place.is_autograds and op == "all_reduce") or (is_batched and op == "broadcast"):
             arguments = self._bucket(given, group)
         else:
             arguments = arguments_of(self._operator, given, group, frame)
@@ -163,9 +164,9 @@ class _Kernel:
         return Made(number, op, group.name, tensors, place, frame, in_backward), is_async
 
     def _bucket(self, given: dict[str, Any], group: Group) -> Arguments:
-        """DDP reduces the same buckets at every step, and torch is slow to describe a call."""
-        gradients = given["tensors"][0]
-        key = group.name, gradients.dtype, gradients.shape
+        """DDP sends the same buckets at every step, and torch is slow to describe a call."""
+        bucket = given["tensors"][0]
+        key = group.name, given.get("root_rank"), bucket.dtype, bucket.shape
         if key not in self._buckets:
             self._buckets[key] = arguments_of(self._operator, given, group, None)
         return self._buckets[key]
