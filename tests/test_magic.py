@@ -159,3 +159,14 @@ def test_two_kernels_launch_side_by_side_and_a_killed_one_leaves_nothing(kernel,
         process.send_signal(signal.SIGKILL)
         wait_until(lambda: not any(map(is_alive, family)))
         assert leftovers(scratch) == []
+
+
+def test_a_rank_on_the_closing_expression_is_shown_there(kernel):
+    shown = kernel.run("""
+        %%ranks 2
+        if rank == 0:
+            dist.all_reduce(torch.ones(1))
+        dist.barrier()
+    """)
+    assert "▶     4 │ dist.barrier()" in shown["text/plain"]
+    assert "later pass" not in shown["text/plain"]

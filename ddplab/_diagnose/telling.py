@@ -59,7 +59,8 @@ def clue(parting: Parting | None, call: Call) -> str:
 def line_of(visit: Visit, call: Call) -> str:
     """With its file, if that is not the file of the call."""
     frame = Frame(visit.code.file, visit.statement.line, visit.code.function)
-    return words.place(frame, with_file=any(f.file != frame.file for f in call.stack[:1]))
+    is_elsewhere = any(f.file != frame.file for f in call.stack[:1])
+    return f"line {frame.line} of {words.file_of(frame)}" if is_elsewhere else f"line {frame.line}"
 
 
 def callee(call: Call, visit: Visit) -> str:

@@ -11,25 +11,25 @@ import cloudpickle
 
 from ddplab._launcher.pickling import global_names
 
+_RESULT = "<result>"  # a variable that no cell can name
+
 
 @dataclass
 class Cell:
     body: CodeType
-    last: CodeType | None  # a closing expression, whose value is the rank's result
     variables: dict[str, Any]
     anchor: FunctionType
 
     @classmethod
     def compile(cls, source: str, file: str, namespace: dict[str, Any]) -> "Cell":
         tree = ast.parse(source, file)
-        last = None
         if tree.body and isinstance(closing := tree.body[-1], ast.Expr):
-            last = compile(ast.Expression(closing.value), file, "eval", dont_inherit=True)
-        used = global_names(compile(tree, file, "exec", dont_inherit=True))
-        del tree.body[len(tree.body) - bool(last) :]
+            keep = ast.Assign([ast.Name(_RESULT, ast.Store())], closing.value)
+            tree.body[-1] = ast.fix_missing_locations(ast.copy_location(keep, closing))
+        body = compile(tree, file, "exec", dont_inherit=True)
         variables = {
             name: namespace[name]
-            for name, is_read_first in used.items()
+            for name, is_read_first in global_names(body).items()
             if name in namespace and name not in ("rank", "world_size")
             # The cell's own `with open(...) as file` must not fail over an old `file`.
             if is_read_first or _can_pickle(namespace[name])
@@ -37,7 +37,7 @@ class Cell:
         # Functions that share globals here share them in a rank. An empty one thus leads to the
         # globals of the notebook's functions, so that they and the body see the same variables.
         anchor = FunctionType(compile("", file, "exec"), namespace, "anchor")
-        return cls(compile(tree, file, "exec", dont_inherit=True), last, variables, anchor)
+        return cls(body, variables, anchor)
 
     def __call__(self, rank: int) -> Any:
         namespace = self.anchor.__globals__
@@ -50,7 +50,7 @@ class Cell:
 
         vars(sys.modules["__main__"])["__getattr__"] = look_up  # for plain pickle
         exec(self.body, namespace)
-        return eval(self.last, namespace) if self.last else None
+        return namespace.pop(_RESULT, None)
 
 
 def _can_pickle(value: object) -> bool:

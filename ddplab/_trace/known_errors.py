@@ -88,7 +88,7 @@ KNOWN_ERRORS = (
     KnownError(
         r"CUDA out of memory",
         "A rank that runs out of memory leaves its collectives, and the others time out there.",
-        "mend this first. If it comes while a metric gathers, use a binned one.",
+        "fix this first. If it comes while a metric gathers, use a binned one.",
         "07",
     ),
     KnownError(

@@ -62,12 +62,13 @@ def is_cell(file: str) -> bool:
 
 
 def place(frame: Frame, *, with_file: bool = False) -> str:
-    if not with_file:
-        return f"line {frame.line}"
+    return f"{file_of(frame)}, line {frame.line}" if with_file else f"line {frame.line}"
+
+
+def file_of(frame: Frame) -> str:
     if is_cell(frame.file):  # Its number changes each time that it is run.
-        where = "the cell" if frame.function == "<module>" else f"{frame.function}()"
-        return f"{where}, line {frame.line}"
-    return f"{os.path.basename(frame.file)}, line {frame.line}"
+        return "the cell" if frame.function == "<module>" else f"{frame.function}()"
+    return os.path.basename(frame.file)
 
 
 def at_line(stack: Sequence[Frame]) -> str:

@@ -1,8 +1,11 @@
 """Whose code a file is decides whether a report blames it."""
 
+import os
+
 import pytest
 
 import ddplab
+from ddplab._launcher.system import loopback_interface
 from tests.helpers import python, write
 
 LIBRARY = """
@@ -53,3 +56,29 @@ def test_a_checkout_is_the_users_unless_they_say_otherwise(project, monkeypatch)
     assert blamed(libraries=[project]) == "synclib.sync()"
     with pytest.raises(ValueError, match="does not exist"):
         blamed(libraries=[project / "missing"])
+
+
+SCRIPT = """
+    import os, sys, torch.distributed as dist
+    sys.path.append("project")
+    import synclib
+    if "MASTER_PORT" in os.environ:
+        dist.init_process_group("gloo")
+    else:
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    if dist.get_rank() == 0:
+        synclib.sync()
+"""
+
+
+def test_run_and_record_take_a_library_too(project, tmp_path):
+    write(tmp_path / "job.py", SCRIPT)
+    done = python("-m", "ddplab", "run", "-n2", "--library", "project", "job.py", cwd=tmp_path)
+    assert "synclib.sync()" in done.stdout + done.stderr
+    assert "dist.barrier()" not in done.stdout + done.stderr
+
+    loopback = os.environ | {"GLOO_SOCKET_IFNAME": loopback_interface()}
+    record = ["-m", "ddplab", "record", "--library", "project", "out", "job.py"]
+    assert python(*record, cwd=tmp_path, env=loopback).returncode == 0
+    recorded = "".join(path.read_text() for path in (tmp_path / "out").iterdir())
+    assert "synclib.sync()" in recorded and "dist.barrier()" not in recorded

@@ -45,7 +45,7 @@ def _raised_on_the_way(trace: Trace, cause: Cause, call: Call) -> Text:
         f"{words.ranks(cause.calls)} raised {error.type}{words.at_line(error.stack)}, and called "
         f"{call.name} while handling it: {str(error).splitlines()[0][:300]}",
         "The other ranks are elsewhere, so that call finds no partner and hides the exception.",
-        "mend this error first. Then keep collectives out of `finally` and `except` blocks.",
+        "fix this error first. Then keep collectives out of `finally` and `except` blocks.",
     )
 
 
@@ -140,7 +140,7 @@ def _fix(state: Rank, what: str) -> str:
     if what.startswith("raised") and state.error:
         if known := cause_in_a_run(state.error.message):
             return known.fix
-        return "mend this error first. The rank's output has the whole traceback."
+        return "fix this error first. The rank's output has the whole traceback."
     return _SIGNAL_FIXES.get(what.split()[-1], "find out why it stopped. Its output may say.")
 
 

@@ -62,7 +62,7 @@ def excerpt(trace: Trace, parting: Parting) -> Excerpt | None:
 
     def mark(number: int, lines: frozenset[int], stands: int | None) -> Mark:
         if number == stands:
-            return "here" if number in lines else "later"
+            return "later" if number not in lines and loops_around(parting.visit) else "here"
         return "ran" if number in lines else ""
 
     quoted = [
