@@ -97,7 +97,7 @@ def test_a_hang_is_shown_with_the_cells_lines_and_does_not_raise(kernel):
             dist.all_gather([torch.ones(4)] * 3, torch.ones(4))
         dist.barrier()
     """)
-    assert "Hung: rank 0 waits in all_gather, which ranks 1 and 2" in shown["text/html"]
+    assert "Hung: rank 0 took the branch on line 2 and called all_gather" in shown["text/html"]
     assert "line 3  dist.all_gather(" in shown["text/plain"]
     assert shown["image/png"] and not shown["error"]
 

@@ -93,7 +93,8 @@ def cause_of_waits(trace: Trace, stuck: dict[int, Need]) -> Cause | None:
     # Across groups, a rank may simply have gone past a call that its peer makes. It is a cycle
     # in earnest only if each was going to make the other's call too, in another order.
     for rank, peer in waits_for.items():
-        where = trace.locate(rank, indices[rank])
+        # A skipped new_group concerns the ranks outside the group too.
+        where = trace.turn(rank, indices[rank]) or trace.locate(rank, indices[rank])
         if where and not Fork.between(calls[rank], calls[peer]).are_arms_of_one_branch:
             stream, position = where
             found = search.find(trace, stream, position, stuck.keys() & trace.members(stream))

@@ -44,9 +44,18 @@ def for_control_flow(trace: Trace, cause: Cause, call: Call) -> str:
             "this layer communicates, so run it on every rank equally often, with an empty input "
             "if need be. `ddplab.patterns.run_even_if_empty` does that."
         )
+    if _is_bound(call) and parting and parting.visit.statement.is_while:
+        return (
+            "let all ranks decide alike whether to make another pass: all_reduce the loop's "
+            "condition. `ddplab.patterns.any_rank` does that."
+        )
     if _is_bound(call):
         return _for_a_model(trace, call, shape)
     what = (parting and telling.callee(call, parting.visit)) or telling.subject(call)
+    if shape == "guard" and parting and cause.calls.keys().isdisjoint(parting.takers):
+        # The call is not in the body of an `if`: the others returned early, say.
+        line = parting.visit.statement.line
+        return f"call {what} on every rank, whichever way it goes on line {line}."
     return _for_a_call(call, what, shape)
 
 

@@ -109,9 +109,6 @@ def _need(trace: Trace, rank: int, index: int, stream: Stream, position: int) ->
 
 def _is_misnamed(trace: Trace, rank: int, index: int) -> bool:
     """Another group is made in the same turn. Both get one name, and their addresses mix."""
-    call = trace.call(rank, index)
-    stream = Stream("creations", trace.groups[call.group].parent)
-    if not call.creates_group or stream not in trace.streams:
-        return False
-    meeting = trace.meeting(stream, trace.sequence(stream, rank).index(index))
-    return any(trace.call(peer, number).group != call.group for peer, number in meeting.items())
+    turn, group = trace.turn(rank, index), trace.call(rank, index).group
+    meeting = trace.meeting(*turn) if turn else {}
+    return any(trace.call(peer, number).group != group for peer, number in meeting.items())

@@ -1,5 +1,6 @@
 """Who made a call, as told by the frames between the user's line and torch's dispatcher."""
 
+import itertools
 import os
 from collections.abc import Callable
 from types import CodeType
@@ -60,7 +61,14 @@ def _is_wrapper(code: CodeType) -> bool:
 
 
 def is_in_a_layer(every: list[CodeType]) -> bool:
-    """Lightning runs a whole training step inside DDP's forward(), so that one does not count."""
-    is_in_a_module = any(code.co_name == "_call_impl" for code in every)
-    forwards = (code for code in every if code.co_name == "forward")
-    return is_in_a_module and any(not code.co_filename.endswith(_DDP) for code in forwards)
+    """Whether a module was called and its forward() is running. `every` runs from the inside out.
+
+    Lightning runs a whole training step inside DDP's forward(), so that one does not count.
+    """
+    undecorated = [c for c in every if c.co_name == "forward" or "<" not in c.co_qualname]
+    return any(
+        code.co_name == "forward"
+        and caller.co_name == "_call_impl"
+        and not code.co_filename.endswith(_DDP)
+        for code, caller in itertools.pairwise(undecorated)
+    )

@@ -141,6 +141,13 @@ class Trace:
             return stream, bisect.bisect_left(self.sequence(stream, rank), index)
         return None
 
+    def turn(self, rank: int, index: int) -> tuple[Stream, int] | None:
+        """For a call that makes a group, its place among the creations of the parent group."""
+        for stream in self._streams_of(rank, self.call(rank, index)):
+            if stream.kind == "creations":
+                return stream, bisect.bisect_left(self.sequence(stream, rank), index)
+        return None
+
     def meeting(self, stream: Stream, position: int) -> dict[int, int]:
         """The call number of each rank that has reached this position."""
         sequences = sorted(self.streams[stream].items())

@@ -72,4 +72,4 @@ def test_a_missing_private_hook_is_named_and_the_launch_goes_on(tmp_path):
     done = python(
         "-m", "ddplab", "run", "-n", 2, script, env={**os.environ, "PYTHONPATH": str(tmp_path)}
     )
-    assert done.returncode == 0 and "ddplab cannot see waits for asynchronous" in done.stderr
+    assert done.returncode == 0 and "could not see waits for asynchronous" in done.stdout

@@ -104,6 +104,14 @@ def test_lightnings_log_in_two_orders_is_found(run):
     assert finding["kind"] == "different-order" and "accuracy'" in finding["message"], done.stdout
 
 
+def test_lightnings_log_on_one_rank_is_not_taken_for_a_layer(run):
+    source = LIGHTNING.replace("[:: (-1) ** self.global_rank]", "[: self.global_rank]")
+    source = source.replace("sync_dist=True", "sync_dist=True, prog_bar=True")
+    _, (finding, *_) = run(source, "--cpu")
+    assert "LightningModule.log()" in finding["message"] and "batches" not in finding["fix"]
+    assert "model" not in finding["fix"]
+
+
 def test_a_count_of_devices_that_disagrees_gets_its_line(run):
     _, (finding,) = run(LIGHTNING, "--cpu", ranks=1)
     assert blamed(finding).startswith("trainer = ") and "or pass -n 2" in finding["message"]

@@ -94,7 +94,7 @@ def test_the_playground_runs_what_was_picked():
     widget = course.playground()
     (button,), report = parts(widget, w.Button), parts(widget, w.HTML)[-1]
     button.click()
-    assert "Hung: rank 0 waits" in report.value
+    assert "Hung: rank 0 took the branch" in report.value
     parts(widget, w.ToggleButtons)[0].value = "fixed"
     parts(widget, w.Dropdown)[1].value = "kill"
     button.click()

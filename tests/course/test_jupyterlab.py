@@ -93,7 +93,7 @@ def test_it_opens_on_lesson_00_where_a_hang_is_explained(page, lab, home):
     expect(page.locator(".jp-OutputArea-output", has_text="Training accuracy")).to_be_visible()
     hung = page.locator(".jp-CodeCell", has_text="--as hung")
     for text in (
-        "Hung: rank 0 waits in all_gather",
+        "Hung: rank 0 took the branch on line 4 and called all_gather",
         "line 5",
         "Fix: call all_gather on every rank",
     ):
@@ -163,7 +163,7 @@ def test_a_hanging_cell_is_interrupted_and_the_next_one_runs(page, lab, home):
     expect(page.locator(".ddplab-live")).to_contain_text("rank 0: waiting in barrier (line 3)")
     command(page, "notebook:interrupt-kernel")
     expect(page.locator(".jp-OutputArea", has_text="KeyboardInterrupt")).to_contain_text(
-        "Interrupted: rank 0 waits"
+        "Interrupted: rank 0 took the branch on line 2 and called barrier"
     )
     command(page, "notebook:run-cell-and-select-next")
     expect(page.locator(".ddplab-run").last).to_contain_text(

@@ -173,6 +173,35 @@ def test_nobody_is_told_to_pad_or_move_a_call_of_fsdp(has_own_shard):
     assert not any(word in finding.fix for word in ("pad", "out of the loop", "join", "module("))
 
 
+def test_a_sharded_model_that_generates_is_told_to_agree_on_the_loops_condition():
+    def program(rank):
+        from torch.distributed.fsdp import fully_shard
+
+        model, tokens = fully_shard(nn.Sequential(fully_shard(nn.Linear(2, 2)))), []
+        with torch.no_grad():
+            while len(tokens) < 2 + rank:
+                tokens.append(model(torch.ones(2)))
+        dist.barrier()
+
+    assert "all_reduce the loop's condition" in first_finding(program).fix
+
+
+def returns_early(rank):
+    if rank != 0:
+        return
+    dist.all_reduce(torch.ones(1))
+
+
+def short_circuits(rank):
+    _ = rank == 0 and dist.all_reduce(torch.ones(1))
+
+
+@pytest.mark.parametrize("guarded", [returns_early, short_circuits])
+def test_a_call_that_is_under_no_if_is_not_told_to_leave_one(guarded):
+    finding = first_finding(lambda rank: (guarded(rank), dist.barrier()))
+    assert finding.fix.endswith(f"whichever way it goes on line {line_of(guarded, '= 0')}.")
+
+
 def test_a_librarys_reduction_is_not_told_to_join():
     def program(rank):
         from lightning.fabric.utilities.distributed import _sync_ddp

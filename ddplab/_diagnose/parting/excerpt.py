@@ -53,7 +53,8 @@ def excerpt(trace: Trace, parting: Parting) -> Excerpt | None:
 
     # From the line down to where the ranks' ways have met again, and then where each stands.
     apart = set.union(*ran.values()) - set.intersection(*ran.values())
-    end = min(max(statement.header.stop, *apart, 0), statement.line + _MOST_LINES - 1)
+    at_least = statement.body.start if statement.body else statement.header.stop - 1
+    end = min(max(at_least, statement.line, *apart), statement.line + _MOST_LINES - 1)
     numbers = {*range(statement.line, end + 1), *(line for _, line in sides if line)}
     shown = [n for n in sorted(numbers) if 0 < n <= len(source) and source[n - 1].strip()]
     if not shown:

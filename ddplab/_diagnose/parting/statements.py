@@ -16,6 +16,7 @@ class Statement(NamedTuple):
     end: int = 0
     loops: tuple[int, ...] = ()  # those around it in its function, outermost first, and itself
     is_cleanup: bool = False  # in a `finally` block
+    is_while: bool = False
     leaves_the_pass: bool = False  # an arm ends in `continue` or `break`
     only_calls: bool = False  # each arm is like `print(loss)`: it assigns and returns nothing
 
@@ -64,7 +65,8 @@ def _describe(
     statement = Statement(node.lineno, "plain", header, body, end, loops, is_cleanup)
     match node:
         case ast.For() | ast.AsyncFor() | ast.While():
-            return statement._replace(kind="loop", loops=(*loops, node.lineno))
+            is_while = isinstance(node, ast.While)
+            return statement._replace(kind="loop", loops=(*loops, node.lineno), is_while=is_while)
         case ast.With() | ast.AsyncWith():
             return statement._replace(kind="with")
         case ast.Match():
