@@ -40,6 +40,7 @@ class Lines(Observer):
         self._written = 0  # of the codes
         self._files: set[str] = set()
         self._is_looking_away = False
+        self._error: Exception | None = None
         self._on_call, self._on_line = self._tracers()
 
     def follow(self) -> None:
@@ -61,9 +62,13 @@ class Lines(Observer):
         entries, append, is_users = self._entries, self._entries.append, self._is_users
 
         def on_call(frame: FrameType, event: str, _: object) -> Any:
-            if is_users(frame.f_code.co_filename):
-                append(self._mark(frame.f_code))
-                return on_line
+            try:
+                if is_users(frame.f_code.co_filename):
+                    append(self._mark(frame.f_code))
+                    return on_line
+            except Exception as error:  # Python would raise it in the user's program.
+                self._error = error.with_traceback(None)
+                sys.settrace(None)
             return None
 
         def on_line(frame: FrameType, event: str, argument: Any) -> Any:
@@ -93,6 +98,8 @@ class Lines(Observer):
     def _catch_up(self) -> None:
         """Lines were missed. Say so and, unless the program traces itself, go on from here."""
         self._entries.append(ev.UNSEEN)
+        if self._error:
+            self._recorder.lose(self.sees, self._error)
         if not self._is_looking_away or sys.gettrace() is not None:
             return
         frames, frame = [], sys._getframe().f_back

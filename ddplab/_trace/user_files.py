@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 PACKAGE = str(Path(__file__).parent.parent) + os.sep
+_OUR_STANDARD = sysconfig.get_path("stdlib") + os.sep
 
 # The paths in a dump or a traceback may be those of another machine, so we go by their form.
 _INSTALLED = re.compile(r"(?:site|dist)-packages[/\\](\w*)")
@@ -31,7 +32,7 @@ def library_of(file: str) -> str:
         return installed[1] or "a library"
     if file.startswith(PACKAGE) or _ENGINE.search(file):
         return "ddplab"
-    if file.startswith(sysconfig.get_path("stdlib") + os.sep) or _STANDARD.search(file):
+    if file.startswith(_OUR_STANDARD) or _STANDARD.search(file):
         return "Python"
     return "torch" if _MADE_BY_TORCH.search(file) else _installed_by_pip(Path(file))
 

@@ -22,7 +22,7 @@ def test_a_timeout_of_the_programs_own_is_no_hang():
 
     run = ddplab.launch(program)
     run.assert_clean()
-    assert run.outputs[0] == "nobody answered\n"
+    assert "nobody answered" in run.outputs[0].splitlines()  # Torch 2.9 prints lines of its own.
     assert run.notes[0].startswith("rank 0 got an error from all_reduce")
 
 
@@ -83,6 +83,10 @@ def test_a_local_group_after_an_uneven_one_does_not_blame_the_outsider(is_member
             dist.new_group([0, 1], use_local_synchronization=True)
         dist.barrier()
 
-    (finding,) = ddplab.launch(program, 3, check=False).findings
+    run = ddplab.launch(program, 3, check=False)
+    if torch.__version__ >= "2.14":  # It names such groups alike on all ranks.
+        run.assert_clean()
+        return
+    (finding,) = run.findings
     assert finding.message.startswith("ranks 0 and 1 create the group of ranks 0 and 1")
     assert "use_local_synchronization" in finding.fix and "rank 2" not in finding.message

@@ -100,14 +100,23 @@ def test_each_operator_of_this_torch_is_known():
 
 
 @pytest.mark.skipif(not hasattr(dist, "gather_single"), reason="new in torch 2.14")
-def test_gather_single_is_recorded():
+def test_gather_single_is_recorded_although_gloo_refuses_it():
     def program(rank):
         dist.gather_single(torch.ones(2), torch.ones(4) if rank == 0 else None, dst=0)
-        if rank == 0:
-            dist.gather_single(torch.ones(2), torch.ones(4), dst=0)
 
     run = ddplab.launch(program, check=False)
-    assert run.status == "hung" and "called gather_single" in run.findings[0].message
+    assert "gloo does not support gather_single" in run.findings[0].message
+    assert "failed in gather_single  float32[2], root 0" in str(run) and not run.notes
+
+
+def test_an_error_while_following_lines_leaves_the_result_unchanged(undisturbed):
+    def program(rank):
+        Lines._mark = lambda *_: 1 / 0
+        return train(rank)
+
+    run = ddplab.launch(program)
+    assert (run.results, run.findings) == (undisturbed, [])
+    assert run.notes[0].startswith("ddplab could not see which lines ran on ranks 0 and 1")
 
 
 def test_an_unknown_operator_works_and_warns(tmp_path):
