@@ -7,7 +7,12 @@ and `causes` decides what is to blame for that. Each module of `kinds` then writ
 from collections.abc import Collection
 
 from ddplab._diagnose import replay, splits, summary
-from ddplab._diagnose.causes import cause_despite_threads, cause_of_split, cause_of_waits
+from ddplab._diagnose.causes import (
+    cause_despite_threads,
+    cause_of_split,
+    cause_of_waits,
+    cause_of_wrong_answer,
+)
 from ddplab._diagnose.evidence import Evidence
 from ddplab._diagnose.kinds import KINDS
 from ddplab._diagnose.waits import stuck_ranks
@@ -37,6 +42,8 @@ def diagnose(trace: Trace, ignore: Collection[str] = ()) -> tuple[Status, list[F
         cause = cause_of_waits(trace, stuck) or replay.cause(trace)
         if cause is None and status == "timeout":
             cause = cause_despite_threads(trace)
+        if cause is None and status == "failed":
+            cause = cause_of_wrong_answer(trace)
         if cause:
             causes.append(cause)
     evidence = Evidence(trace, status, found, causes)

@@ -112,6 +112,26 @@ def cause_of_waits(trace: Trace, stuck: dict[int, Need]) -> Cause | None:
     return guesses.control_flow(trace, sites, standing, None, time)
 
 
+def cause_of_wrong_answer(trace: Trace) -> Cause | None:
+    """A library raised over what it received, because its call had met an unrelated one.
+
+    DDP() and all_gather_object both begin by gathering one number, so they can answer each other.
+    """
+    for rank, state in enumerate(trace.ranks):
+        index = len(state.ids) - 1
+        if index < 0 or not state.error or state.broken:
+            continue
+        call, where = trace.call(rank, index), trace.locate(rank, index)
+        if not where or call.is_p2p or call.stack != state.error.stack:
+            continue
+        meeting = trace.meeting(*where)
+        if any(trace.call(peer, number).name != call.name for peer, number in meeting.items()):
+            found = search.find(trace, *where, meeting)
+            if found and found.cause and _explains(trace, found):
+                return _measured(trace, found, meeting)
+    return None
+
+
 def cause_despite_threads(trace: Trace) -> Cause | None:
     """An idle thread keeps a hang from being proved. The lines still show where ranks parted."""
     stuck = stuck_ranks(trace, final=True, trust_threads=False)

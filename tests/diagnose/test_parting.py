@@ -186,6 +186,26 @@ def test_a_sharded_model_that_generates_is_told_to_agree_on_the_loops_condition(
     assert "all_reduce the loop's condition" in first_finding(program).fix
 
 
+def test_an_error_over_an_unrelated_calls_answer_is_put_down_to_the_parting():
+    def program(rank):
+        for _ in range(2 + rank):
+            dist.all_gather_object([None, None], rank)
+        DDP(nn.Linear(1, 1))
+
+    (finding,) = ddplab.launch(program, check=False).findings
+    assert (finding.kind, finding.parted.line) == ("uneven-steps", line_of(program, "for _"))
+
+
+def test_models_that_do_differ_keep_ddps_error():
+    def program(rank):
+        if rank == 0:
+            DDP(nn.Linear(1, 1))
+        else:
+            DDP(nn.Linear(1, 1, bias=False))
+
+    assert "DDP expects same model" in first_finding(program).message
+
+
 def returns_early(rank):
     if rank != 0:
         return

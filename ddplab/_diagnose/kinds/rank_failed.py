@@ -32,9 +32,9 @@ _SIGNAL_FIXES = {
 def find(evidence: Evidence) -> Dated:
     trace = evidence.trace
     yield from evidence.findings(NAME, _raised_on_the_way)
-    failures = _failures(trace, evidence.splits)
+    failures = _failures(trace, evidence.splits, evidence.causes)
     if evidence.status == "failed" and not failures and not evidence.causes:
-        failures = _vanished(trace) or _failures(trace, [], with_fallout=True)
+        failures = _vanished(trace) or _failures(trace, [], [], with_fallout=True)
     yield from failures
 
 
@@ -50,15 +50,16 @@ def _raised_on_the_way(trace: Trace, cause: Cause, call: Call) -> Text:
 
 
 def _failures(
-    trace: Trace, splits: list[Split], *, with_fallout: bool = False
+    trace: Trace, splits: list[Split], causes: list[Cause], *, with_fallout: bool = False
 ) -> list[tuple[float, Finding]]:
-    """A finding for each distinct failure that no split accounts for, with its time."""
+    """A finding for each distinct failure that nothing earlier accounts for, with its time."""
     failed = {
         rank: state.failed_at
         for rank, state in enumerate(trace.ranks)
         if state.failed_at is not None
         and (with_fallout or not is_fallout(state))
         and not any(_is_caused_by(split, rank, state) for split in splits)
+        and not any(_got_a_wrong_answer(trace, cause, rank) for cause in causes)
     }
 
     def likeness(rank: int) -> object:
@@ -76,6 +77,14 @@ def _is_caused_by(split: Split, rank: int, state: Rank) -> bool:
     if state.exit_code == -signal.SIGABRT:  # gloo's answer to a message that is too long
         return split.blocks
     return state.broken is not None and split.calls[rank] in state.broken.calls
+
+
+def _got_a_wrong_answer(trace: Trace, cause: Cause, rank: int) -> bool:
+    """The rank raised inside its last call's statement, and that call met an unrelated one."""
+    state, index = trace.ranks[rank], cause.met.get(rank)
+    if not (cause.divergence and state.error) or index != len(state.ids) - 1:
+        return False
+    return trace.call(rank, index).stack == state.error.stack
 
 
 def _finding(trace: Trace, ranks: list[int]) -> Finding:
