@@ -54,10 +54,15 @@ def has_survived(trace: Trace, rank: int, index: int) -> bool:
     state, in_thread = trace.ranks[rank], trace.call(rank, index).in_thread
     if index not in state.gave_up:
         return False
-    later = (i for i in range(index + 1, len(state.ids)) if i not in state.gave_up)
-    # What another thread goes on doing says nothing of this one.
-    own = (i for i in later if trace.call(rank, i).in_thread == in_thread)
-    return state.succeeded or any(not math.isnan(state.ended[i]) for i in own)
+
+    def got_through(later: int) -> bool:
+        call, is_fatal = trace.call(rank, later), state.broken and later in state.broken.calls
+        if later in state.gave_up or call.refused or is_fatal or math.isnan(state.ended[later]):
+            return False
+        # What another thread or an exit handler goes on doing says nothing of this one.
+        return call.in_thread == in_thread and state.began[later] < (state.failed_at or math.inf)
+
+    return state.succeeded or any(map(got_through, range(index + 1, len(state.ids))))
 
 
 def timed_out(state: Rank) -> bool:

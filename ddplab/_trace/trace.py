@@ -221,7 +221,8 @@ class Trace:
             case ev.Refused(index, thread):
                 state.waits.pop(thread, None)
                 state.ended[index] = 0.0
-                state.broken = Waiting((index,), state.began[index])
+                if state.failed_at is None:  # else it is an exit handler's
+                    state.broken = Waiting((index,), state.began[index])
                 self._amend(rank, index, refused=True)
             case ev.Claimed(index) if math.isnan(state.waited[index]):
                 state.waited[index] = 0.0

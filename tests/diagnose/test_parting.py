@@ -1,5 +1,6 @@
 """A report leads with the line at which the ranks parted, and its fix suits who made the call."""
 
+import atexit
 import sys
 import threading
 import time
@@ -281,3 +282,20 @@ def test_what_another_thread_goes_on_doing_does_not_excuse_a_call():
 
     run = ddplab.launch(program, check=False)
     assert run.findings[0].parted.line == line_of(program, "if rank") and not run.notes
+
+
+@pytest.mark.parametrize("farewell", ["at exit", "finally"])
+def test_a_last_message_does_not_pass_for_going_on_after_an_error(farewell):
+    def program(rank):
+        if rank == 0 and farewell == "at exit":
+            atexit.register(dist.send, torch.ones(1), 1)
+        try:
+            if rank == 0:
+                dist.all_reduce(torch.ones(12))
+            dist.all_reduce(torch.ones(1))
+        finally:
+            if rank == 0 and farewell == "finally":
+                dist.send(torch.ones(1), 1)
+
+    run = ddplab.launch(program, check=False)
+    assert run.findings[0].parted.line == line_of(program, "if rank == 0:") and not run.notes
