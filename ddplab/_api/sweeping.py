@@ -116,7 +116,8 @@ class Sweep:
             elif verdict != "ok" and verdict not in first:
                 headline = text.report(report_of(self.runs[key])).splitlines()[0]
                 first[verdict] = f"{self._named(key)}: {headline}"
-        return [f"For example, with {line}" for line in first.values()] + self.notes
+        examples = [f"For example, with {line}" for line in first.values()]
+        return [text.paragraph(remark) for remark in examples + self.notes]
 
     def _fill(self, launch: Callable[[Key], Run]) -> None:
         __tracebackhide__ = True

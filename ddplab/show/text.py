@@ -17,8 +17,12 @@ _ENDINGS["absent"] = _ENDINGS["running"]
 _NOTICEABLE_WAIT = 0.05
 
 
+def paragraph(sentences: str) -> str:
+    return textwrap.fill(sentences, _WIDTH)
+
+
 def report(run: Report) -> str:
-    remarks = "\n".join(textwrap.fill(line, _WIDTH) for line in contents.remarks(run))
+    remarks = "\n".join(map(paragraph, contents.remarks(run)))
     parts = [*map(_section, contents.sections(run)), contents.backend_error(run), remarks]
     return "\n\n".join(filter(None, parts))
 
@@ -47,7 +51,7 @@ def _cut(line: str) -> str:
 
 def _section(section: Section) -> str:
     advice = [section.why, section.fix and f"Fix: {section.fix}"]
-    wrapped = "\n".join(textwrap.fill(sentence, _WIDTH) for sentence in advice if sentence)
+    wrapped = "\n".join(paragraph(sentence) for sentence in advice if sentence)
     parts = [section.headline, _excerpt(section), _table(section.rows), wrapped]
     return "\n\n".join(filter(None, parts))
 

@@ -34,6 +34,7 @@ def test_padding_differs_exactly_where_the_size_does_not_divide_the_length(swept
     }
     assert swept.runs[3, 0.1, 6].results == pytest.approx([0.25] * 3)
     assert "3 ranks, scale=0.1, length=4: rank 0's result is 0.1166667, not 0.15" in str(swept)
+    assert max(map(len, str(swept).splitlines())) <= 100
     assert not swept.notes and not overlaps(swept.figure())
     with pytest.raises(KeyError, match="such as"):
         swept.runs[2, 4]
