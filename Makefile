@@ -6,13 +6,15 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # The tests start hundreds of interpreters, which would each compile what they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: lab test lint notebooks slides soak test-conda test-course test-odd test-pictures test-released test-wheel
+.PHONY: lab test lint pytest notebooks slides soak test-conda test-course test-odd test-pictures test-released test-wheel
 
 lab: .venv/course.installed
 	$(BIN)/ddplab lab ddplab-course $(LAB_FLAGS)
 
+test: lint pytest
+
 # One worker more than two cores, since tests spend much of their time waiting for ranks.
-test: lint
+pytest: .venv/dev.installed
 	$(BIN)/pytest --nbval --numprocesses=3 --dist=loadscope
 
 lint: .venv/dev.installed
