@@ -129,3 +129,4 @@ def _load(libraries: preload.Libraries) -> None:
     preload.load(libraries)
     gc.freeze()  # Otherwise each rank's garbage collector would touch, and so copy, these pages.
     gc.enable()
+    system.use_huge_pages()

@@ -1,4 +1,4 @@
-"""Operating-system calls for processes, signals and scheduling, with their portable fallbacks.
+"""Operating-system calls for processes, signals, scheduling and memory, and their fallbacks.
 
 Other modules test `IS_LINUX` and `CAN_FORK`, and a few make a small platform check of their own.
 The fork server and the guard run only on Linux. The code for macOS and Windows has not been run.
@@ -27,6 +27,7 @@ _STACK_SIGNAL: int | None = getattr(signal, "SIGURG", None)
 _ENDING_SIGNALS = ("SIGTERM", "SIGHUP", "SIGINT", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_MADV_COLLAPSE = 25
 
 
 def detached() -> dict[str, Any]:
@@ -112,6 +113,19 @@ def wait_for_turns() -> None:
     if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
         with contextlib.suppress(OSError):  # A sandbox may forbid it.
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def use_huge_pages() -> None:
+    """Move our memory into huge pages, so that a fork has far fewer to share and to give back.
+
+    It needs Linux 6.1, and huge pages to spare. Otherwise the kernel declines, and nothing changes.
+    """
+    madvise = ctypes.CDLL(None).madvise
+    with contextlib.suppress(AttributeError, OSError, psutil.Error):  # /proc may show no maps.
+        for region in psutil.Process().memory_maps(grouped=False):
+            if region.path in ("[anon]", "[heap]") and region.anonymous:
+                start = int(region.addr.partition("-")[0], 16)
+                madvise(ctypes.c_void_p(start), ctypes.c_size_t(region.size), _MADV_COLLAPSE)
 
 
 def written_if_asleep(pid: int) -> int | None:

@@ -1,7 +1,9 @@
 """The fork server imports the libraries that the launching process has. Ranks must not notice."""
 
 import json
+import os
 
+import psutil
 import pytest
 
 from ddplab._launcher import preload
@@ -81,3 +83,12 @@ def test_a_users_file_with_a_librarys_name_is_not_preloaded(tmp_path):
     write(tmp_path / "lightning.py", "")
     code = "import lightning; from ddplab._launcher import preload; print(preload.in_use())"
     assert python("-c", code, cwd=tmp_path).stdout == "{}\n"
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="only the fork server asks for huge pages")
+def test_the_server_works_where_its_memory_maps_cannot_be_read(tmp_path):
+    write(tmp_path / "sitecustomize.py", "import psutil; del psutil.Process.memory_maps")
+    program = "import ddplab; print(ddplab.launch(lambda rank: rank, fresh=False).results)"
+    assert (
+        python("-c", program, env=os.environ | {"PYTHONPATH": str(tmp_path)}).stdout == "[0, 1]\n"
+    )
