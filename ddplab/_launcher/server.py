@@ -19,6 +19,8 @@ from ddplab._launcher.guard import Guard
 from ddplab._launcher.job import environment
 
 _LONGEST_REQUEST = 1 << 16
+# Moving to huge pages takes as long as it saves in about this many launches, so it waits for them.
+_WORTH_HUGE_PAGES = 8
 
 
 class _Server:
@@ -108,6 +110,7 @@ def main(owner: str) -> None:
     _load({})
     guard = Guard()
     requests = socket.socket(fileno=sys.stdin.fileno())
+    launches = 0  # since the last import
     while os.getppid() == int(owner):
         if not guard.watch(requests.fileno()):
             continue
@@ -119,7 +122,11 @@ def main(owner: str) -> None:
             break
         if libraries := json.loads(request):
             _load(libraries)
+            launches = 0
         if pipes:
+            launches += 1
+            if launches == _WORTH_HUGE_PAGES:
+                system.use_huge_pages()
             guard.start_keeper(*pipes)
     guard.exit_after_keepers()
 
@@ -129,4 +136,3 @@ def _load(libraries: preload.Libraries) -> None:
     preload.load(libraries)
     gc.freeze()  # Otherwise each rank's garbage collector would touch, and so copy, these pages.
     gc.enable()
-    system.use_huge_pages()

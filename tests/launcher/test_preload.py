@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from ddplab._launcher import preload
+from ddplab._launcher.server import _WORTH_HUGE_PAGES
 from tests.helpers import python, write
 
 PROGRAM = """
@@ -88,7 +89,12 @@ def test_a_users_file_with_a_librarys_name_is_not_preloaded(tmp_path):
 @pytest.mark.skipif(not psutil.LINUX, reason="only the fork server asks for huge pages")
 def test_the_server_works_where_its_memory_maps_cannot_be_read(tmp_path):
     write(tmp_path / "sitecustomize.py", "import psutil; del psutil.Process.memory_maps")
-    program = "import ddplab; print(ddplab.launch(lambda rank: rank, fresh=False).results)"
-    assert (
-        python("-c", program, env=os.environ | {"PYTHONPATH": str(tmp_path)}).stdout == "[0, 1]\n"
-    )
+    program = f"""
+        import os, psutil, ddplab
+        def find_the_server(rank):
+            return psutil.Process(os.getppid()).ppid()
+        runs = [ddplab.launch(find_the_server, 1, fresh=False) for _ in range({_WORTH_HUGE_PAGES})]
+        print(len({{run.results[0] for run in runs}}))
+    """
+    variables = os.environ | {"PYTHONPATH": str(tmp_path)}
+    assert python(write(tmp_path / "mine.py", program), env=variables).stdout == "1\n"
