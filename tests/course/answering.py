@@ -1,5 +1,6 @@
 """The exercises' cells, and a way to check an answer that is given as text."""
 
+import functools
 import linecache
 import re
 import tempfile
@@ -27,6 +28,7 @@ from ddplab import course, patterns
 """
 
 
+@functools.cache
 def exercise_cells(folder):
     cells = (c for path in sorted(folder.glob("*.ipynb")) for c in nbformat.read(path, 4).cells)
     code = (cell for cell in cells if cell.cell_type == "code")
@@ -40,12 +42,12 @@ def is_mystery(name):
     return getattr(EXERCISES[name], "is_mystery", False)
 
 
-def solution(name):
+def solution(name, folder=build.HERE / "solutions"):
     if is_mystery(name):
-        cells = nbformat.read(build.HERE / "solutions" / "17_mysteries.ipynb", 4).cells
+        cells = nbformat.read(folder / "17_mysteries.ipynb", 4).cells
         (script,) = (c.source for c in cells if c.source.startswith(f"%%writefile {name}.py"))
         return script.partition("\n")[2].partition("if __name__")[0].strip()
-    return CHECK.sub("", SOLUTIONS[name].source).strip()
+    return CHECK.sub("", exercise_cells(folder)[name].source).strip()
 
 
 def verdict(name, source):

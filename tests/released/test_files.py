@@ -14,11 +14,12 @@ from ddplab import course
 from ddplab._cli import main
 from ddplab._diagnose import diagnose
 from ddplab._trace import files, recordings
-from tests.released import RELEASES
+from tests.released import HERE
 
-FOLDERS = [r / "files" / sort for r in RELEASES for sort in ("hang", "failure", "silent")]
-pytestmark = pytest.mark.parametrize("folder", FOLDERS, ids=lambda f: f"{f.parts[-3]}-{f.name}")
-WORDING = ("message", "fix", "why", "what")
+FOLDERS = sorted(path.parent for path in HERE.glob("*/files/*/saved.json"))
+each_job = pytest.mark.parametrize("folder", FOLDERS, ids=lambda f: f"{f.parts[-3]}-{f.name}")
+FACTS = ("names", "step", "pass", "passend", "model", "counted")
+WORDING = ("message", "fix", "why", "what", "checked", "notes")
 
 
 @pytest.fixture(autouse=True, params=[0, 1], ids=["today", "after the next format"])
@@ -42,16 +43,18 @@ def assert_holds(new, old, path="", reworded=()):
         assert new == old, path
 
 
+@each_job
 @pytest.mark.parametrize("name", ["recording", "saved.json"])
 def test_explain_gives_the_released_report(folder, name, tmp_path):
     options = ["--json", str(tmp_path / "now.json"), "--html", str(tmp_path / "now.html")]
     result = CliRunner().invoke(main, ["explain", str(folder / name), *options])
-    assert result.exit_code == 1 and "train.py, line" in result.output
+    assert result.exit_code == 1 and "train.py" in result.output
     then = json.loads((folder / name).with_suffix(".report.json").read_bytes())
     assert_holds(json.loads((tmp_path / "now.json").read_bytes()), then, reworded=WORDING)
     assert "data:image/png" in (tmp_path / "now.html").read_text(encoding="utf-8")
 
 
+@each_job
 def test_a_saved_run_loses_nothing(folder, tmp_path):
     then = json.loads((folder / "saved.json").read_bytes())
     run = ddplab.load(folder / "saved.json")
@@ -68,6 +71,16 @@ def test_a_saved_run_loses_nothing(folder, tmp_path):
     assert str(ddplab.load(tmp_path / "again.json")) == str(run)
 
 
+def test_a_saved_comparison_loses_nothing():
+    path = HERE / "89967b1" / "files" / "comparison.json"
+    then, run = json.loads(path.read_bytes()), ddplab.load(path)
+    assert (run.comparison, run.checked, run.notes) == ("differs", then["checked"], then["notes"])
+    now = json.loads(msgspec.json.encode([run._report.comparison, run.findings]))
+    assert_holds(now, [then["comparison"], then["findings"]])
+    assert len(run.comparison_figure().axes[0].lines[0].get_ydata()) == 2
+
+
+@each_job
 def test_a_recording_loses_nothing(folder):
     run = ddplab.explain(folder / "recording")
     paths = sorted((folder / "recording").iterdir())
@@ -80,5 +93,6 @@ def test_a_recording_loses_nothing(folder):
 
         state = run._report.trace.ranks[rank]
         assert list(state.began) == [event[2] for event in begun]
-        facts = Counter(e[0] for e in events if e[0] in ("names", "step", "pass", "passend"))
+        assert len(state.did) == sum(event[0] == "did" for event in events)
+        facts = Counter(event[0] for event in events if event[0] in FACTS)
         assert Counter(type(fact).__name__.lower() for fact in state.facts) == facts

@@ -4,13 +4,13 @@ import json
 
 import pytest
 
-from tests.released import RELEASES, surface
+from tests.released import releases_with, surface
 
 NOW = json.loads(json.dumps(surface.surface()))
 BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD", "VAR_POSITIONAL")
 
 
-@pytest.fixture(params=RELEASES, ids=lambda release: release.name)
+@pytest.fixture(params=releases_with("surface.json"), ids=lambda release: release.name)
 def released(request):
     return json.loads((request.param / "surface.json").read_bytes())
 
