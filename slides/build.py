@@ -29,10 +29,9 @@ title: "Why your multi-GPU job hangs"
 
 
 def digest() -> str:
-    """Of all that goes into the decks, the code that draws their figures included."""
+    """A checksum of the decks' own sources, by which a test knows that a rebuild is due."""
     patterns = ["*.py", "examples/*.py", "scripts/*.py", "parts/*", "theme.css", "package.json"]
     files = [file for pattern in patterns for file in HERE.glob(pattern)]
-    files += HERE.parent.glob("ddplab/show/*.py")
     texts = [file.read_text(encoding="utf-8") for file in sorted(files, key=Path.as_posix)]
     texts += [_banner(block) for block in schedules.DECKS["whole_course"] if block.is_hands_on]
     return hashlib.sha256("".join(texts).encode()).hexdigest()
