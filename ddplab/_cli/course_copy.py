@@ -1,21 +1,24 @@
 """The learner's copy of the course: no outputs, no tests, and nothing of theirs is ever lost.
 
 We note a fingerprint of each file that we deliver. A file that still has it is ours to update.
+
+A notebook's fingerprint covers its cells but not its metadata, because Jupyter rewrites some of the
+metadata whenever it opens a notebook. The metadata is checked separately: a notebook belongs to the
+learner if it has a tag, a kernel or any other setting that the course itself never uses.
 """
 
 import hashlib
 import json
 import os
-import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from ddplab._trace.writing import write_atomically
 from ddplab.course.journal import HIDDEN
 
 _PACKAGE = Path(__file__).parent.parent
 _COURSES = (_PACKAGE / "course" / "notebooks", _PACKAGE.parent / "notebooks")  # a wheel; a checkout
-# Copies that the first release made hold no record of their fingerprints, so we ship those.
-_FIRST_RELEASE = Path(__file__).with_name("first_release.json")
 
 
 @dataclass
@@ -32,21 +35,22 @@ def deliver(folder: Path) -> Delivery:
         return Delivery()
     record = folder / HIDDEN / "delivered.json"
     noted = _fingerprints(record)
-    delivered = _fingerprints(_FIRST_RELEASE) | noted
+    files = _files(course)
+    usual = {entry for name, text in files.items() for entry in _metadata(name, text.encode())}
     delivery = Delivery()
     try:
-        for name, text in _files(course).items():
+        for name, text in files.items():
             target, newest = folder / name, fingerprint(name, text.encode())
-            present = _fingerprint_of(name, target)
+            present = _fingerprint_of(name, target, usual)
             if present == newest:
                 noted[name] = newest
-            elif present is None or present == delivered.get(name):
+            elif present is None or present == noted.get(name):
                 _write(target, text)
                 noted[name] = newest
                 (delivery.updated if present else delivery.copied).append(name)
             else:
                 delivery.kept.append(name)
-                if delivered.get(name) != newest:
+                if noted.get(name) != newest:
                     delivery.outdated.append(name)
     finally:
         if noted != _fingerprints(record):
@@ -81,7 +85,6 @@ def _tags(cell: dict[str, dict[str, list[str]]]) -> list[str]:
 
 
 def fingerprint(name: str, content: bytes) -> str:
-    """Of a notebook, only its cells count: Jupyter changes the rest by opening it."""
     if name.endswith(".ipynb"):
         cells = [
             [
@@ -96,13 +99,28 @@ def fingerprint(name: str, content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
-def _fingerprint_of(name: str, path: Path) -> str | None:
+def _metadata(name: str, content: bytes) -> set[str]:
+    """The settings of a notebook and of its cells, without those that Jupyter fills in."""
+    if not name.endswith(".ipynb"):
+        return set()
+    notebook = json.loads(content)
+    settings: dict[str, Any] = notebook["metadata"]
+    settings.pop("language_info", None)
+    settings.get("kernelspec", {}).pop("display_name", None)
+    every = [settings, *(cell["metadata"] for cell in notebook["cells"])]
+    return {json.dumps(one, sort_keys=True) for one in every}
+
+
+def _fingerprint_of(name: str, path: Path, usual_metadata: set[str]) -> str | None:
     """None if nothing is there. A link, or what we cannot read, is the learner's own."""
     if not os.path.lexists(path):
         return None
     try:
-        return "a link" if path.is_symlink() else fingerprint(name, path.read_bytes())
-    except (OSError, ValueError, LookupError, TypeError):
+        content = path.read_bytes()
+        if path.is_symlink() or _metadata(name, content) - usual_metadata:
+            return "the learner's own"
+        return fingerprint(name, content)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return "unreadable"
 
 
@@ -117,9 +135,4 @@ def _fingerprints(record: Path) -> dict[str, str]:
 def _write(path: Path, text: str) -> None:
     """Write atomically, since half a notebook would count as the learner's work."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        partial.write_bytes(text.encode())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    write_atomically(path, text.encode())

@@ -3,6 +3,7 @@
 import os
 import shutil
 import socket
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -21,26 +22,53 @@ from ddplab._launcher.leftovers import rank_processes
 from ddplab.show.contents import plain
 
 _GIGABYTES = 2.5  # a kernel and four fresh ranks
+_A_CELL = """
+from IPython import InteractiveShell
+from traitlets.config import Config
+
+shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
+shell.run_cell("%load_ext ddplab").raise_error()
+shell.run_cell("%%ranks 2 --check --deadline 120\\nrank").raise_error()
+"""
 
 
 class Problem(Exception):
     """What is wrong. The check's docstring is the remedy."""
 
 
+class Remark(Exception):
+    """Something that only the course needs is not installed. That is a choice, not a fault."""
+
+
 def versions() -> str:
-    """Install or upgrade these: {extra}"""
-    wrong = []
-    for needed in map(Requirement, metadata.requires("ddplab") or ()):
-        if needed.marker is None or needed.marker.evaluate({"extra": "course"}):
-            found = _version(needed.name)
-            is_optional = needed.name in ("nbval", "pytest") or "google.colab" in sys.modules
-            if not (needed.specifier.contains(found, True) if found else is_optional):
-                wrong.append(f"{needed.name} is {found or 'missing'} (needs {needed.specifier})")
-    if wrong:
-        raise Problem(", ".join(wrong))
+    """Install or upgrade these packages with pip."""
+    if unmet := _unmet_requirements(extra=""):
+        raise Problem(", ".join(unmet))
     return (
         f"Python {sys.version.split()[0]}, torch {_version('torch')}, ddplab {_version('ddplab')}"
     )
+
+
+def course() -> str:
+    if unmet := _unmet_requirements(extra="course"):
+        raise Remark(
+            f"{', '.join(unmet)}\nYou can debug your own jobs without these packages.\n"
+            f"For the course, {NEEDS_THE_EXTRA}"
+        )
+    return "its packages are installed"
+
+
+def _unmet_requirements(extra: str) -> list[str]:
+    """Those of one extra, or with an empty name, those of ddplab itself."""
+    unmet = []
+    for needed in map(Requirement, metadata.requires("ddplab") or ()):
+        if needed.marker.evaluate({"extra": extra}) if needed.marker else not extra:
+            found = _version(needed.name)
+            if not found:
+                unmet.append(f"{needed.name} is missing")
+            elif not needed.specifier.contains(found, prereleases=True):
+                unmet.append(f"{needed.name} is {found} (needs {needed.specifier})")
+    return unmet
 
 
 def loopback() -> str:
@@ -68,6 +96,8 @@ def _count_ranks(rank: int) -> float:
 
 def kernel() -> str:
     """Start Jupyter with `ddplab lab`, or run: python -m ipykernel install --sys-prefix"""
+    if not _version("ipykernel"):
+        raise Remark("not checked, because ipykernel is not installed")
     from jupyter_client.kernelspec import KernelSpecManager
 
     program = KernelSpecManager().get_kernel_spec("python3").argv[0]
@@ -78,8 +108,22 @@ def kernel() -> str:
     return "notebooks run in this environment"
 
 
+def magic() -> str:
+    """Upgrade IPython with pip. If the error stays, it is a bug in ddplab."""
+    if not _version("ipython"):
+        raise Remark("not checked, because IPython is not installed")
+    # In a process of its own, since an IPython shell changes the process in which it starts.
+    done = subprocess.run([sys.executable, "-c", _A_CELL], capture_output=True, text=True)
+    if done.returncode:
+        last_line = done.stderr.strip().rpartition("\n")[2]
+        raise Problem(f"a %%ranks cell failed with {last_line}")
+    return f"a %%ranks cell ran in IPython {_version('ipython')}"
+
+
 def widgets() -> str:
     """Run `pip install ipywidgets` and restart JupyterLab. Each widget has a still picture too."""
+    if not _version("ipywidgets"):
+        raise Remark("not checked, because ipywidgets is not installed")
     import ipywidgets
 
     if not _version("jupyterlab_widgets"):
@@ -113,9 +157,11 @@ def _version(package: str) -> str:
 
 CHECKS: list[Callable[[], str]] = [
     versions,
+    course,
     loopback,
     launching,
     kernel,
+    magic,
     widgets,
     memory,
     leftovers,
@@ -124,13 +170,15 @@ CHECKS: list[Callable[[], str]] = [
 
 @click.command()
 def doctor() -> None:
-    """Check that this machine can run the course, and look for leftover ranks."""
+    """Check that this machine can run ddplab and the course, and look for leftover ranks."""
     is_well = True
     for check in CHECKS:
         try:
             mark, said = click.style("ok  ", fg="green"), check()
+        except Remark as remark:
+            mark, said = click.style("note", fg="yellow"), str(remark)
         except Exception as error:  # Whatever it is, the other checks still have things to say.
             is_well, mark = False, click.style("FAIL", fg="red")
-            said = f"{error}\n{(check.__doc__ or '').format(extra=NEEDS_THE_EXTRA)}"
+            said = f"{error}\n{check.__doc__ or ''}"
         click.echo(f"{mark}  {check.__name__:<10} " + plain(said).replace("\n", "\n" + " " * 17))
     sys.exit(0 if is_well else 1)

@@ -8,12 +8,17 @@ from pathlib import Path
 import click
 
 from ddplab._cli import course_copy
-from ddplab._cli.reporting import BadInput, short_errors
 from ddplab._launcher import system
 from ddplab._trace import words
+from ddplab._trace.errors import InputError
 from ddplab.course.journal import HIDDEN
 
 _DEFAULTS = Path(__file__).with_name("jupyter")  # line numbers, and no news
+# Jupyter refuses an option that is given twice, so ours are left out if the user gives them.
+_OPTIONS = {
+    ("--ip", "--ServerApp.ip"): "127.0.0.1",
+    ("--LabApp.default_url",): "/lab/tree/index.ipynb",
+}
 NEEDS_THE_EXTRA = (
     'install ddplab with its extra, from the wheel or checkout: pip install "PATH[course]"'
 )
@@ -29,17 +34,17 @@ def lab(copy_only: bool, folder: Path, jupyter_options: tuple[str, ...]) -> None
     A lesson that you have changed or run is never replaced. To start it afresh, delete it.
     """
     if str(folder).startswith("-"):
-        raise BadInput(f"Name the folder before JupyterLab's options: ddplab lab FOLDER {folder}")
+        raise InputError(f"Name the folder before JupyterLab's options: ddplab lab FOLDER {folder}")
     if "--copy-only" in jupyter_options:
         copy_only = True
-    with short_errors():
-        _tell(folder, course_copy.deliver(folder))
+    _tell(folder, course_copy.deliver(folder))
     if copy_only:
         return
     if importlib.util.find_spec("jupyterlab") is None:
-        raise BadInput(f"JupyterLab is missing: {NEEDS_THE_EXTRA}")
+        raise InputError(f"JupyterLab is missing: {NEEDS_THE_EXTRA}")
     _set_up_jupyter(folder)
-    start = ["--ip=127.0.0.1", "--LabApp.default_url=/lab/tree/index.ipynb"]
+    given = {option.partition("=")[0] for option in jupyter_options}
+    start = [f"{names[0]}={value}" for names, value in _OPTIONS.items() if given.isdisjoint(names)]
     system.become([sys.executable, "-m", "jupyterlab", *start, *jupyter_options, str(folder)])
 
 

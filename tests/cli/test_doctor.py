@@ -16,9 +16,19 @@ from tests.helpers import is_alive, python, write
 def test_doctor_passes_here():
     lines = CliRunner().invoke(main, ["doctor"]).output.splitlines()
     # Another test, or the developer, may have a leftover rank just now.
-    assert [line.split()[:2] for line in lines[:6]] == [
-        ["ok", c.__name__] for c in doctor.CHECKS[:6]
-    ]
+    expected = [["ok", check.__name__] for check in doctor.CHECKS[:-1]]
+    assert [line.split()[:2] for line in lines[: len(expected)]] == expected
+
+
+def test_without_the_course_extra_there_is_only_a_remark(monkeypatch):
+    missing = ("jupyterlab", "lightning", "ipykernel", "ipython", "ipywidgets")
+    version = doctor._version
+    monkeypatch.setattr(doctor, "_version", lambda name: "" if name in missing else version(name))
+    slow_or_shared = (doctor.launching, doctor.leftovers)
+    monkeypatch.setattr(doctor, "CHECKS", [c for c in doctor.CHECKS if c not in slow_or_shared])
+    result = CliRunner().invoke(main, ["doctor"])
+    assert result.exit_code == 0 and "FAIL" not in result.output
+    assert "jupyterlab is missing" in result.output and '"PATH[course]"' in result.output
 
 
 @pytest.fixture
@@ -56,7 +66,9 @@ def test_doctor_gives_a_remedy_for_each_failure(only, monkeypatch, tmp_path):
     assert "TMPDIR is writable" in only(doctor.launching)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: types.SimpleNamespace(available=1e9))
     assert "Close other programs" in only(doctor.memory)
-    monkeypatch.setattr(doctor, "_version", lambda name: "1.13" if name == "torch" else "")
+    assert "cannot write to the temporary folder" in only(doctor.magic)
+    versions = {"torch": "1.13", "ipywidgets": "8.1"}
+    monkeypatch.setattr(doctor, "_version", lambda name: versions.get(name, ""))
     assert "torch is 1.13" in only(doctor.versions) and "pip install" in only(doctor.widgets)
 
 

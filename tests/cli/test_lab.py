@@ -8,6 +8,7 @@ from click.testing import CliRunner
 
 from ddplab._cli import course_copy, main
 from notebooks import build
+from tests.helpers import python
 
 LESSON = "01_collectives.ipynb"
 
@@ -66,6 +67,7 @@ def test_a_second_time_changes_nothing_and_brings_back_what_was_deleted(copy):
 
 def test_a_lesson_that_was_only_opened_is_updated(copy, newer_course):
     rewrite(copy / LESSON, lambda notebook: notebook.metadata.language_info.update(version="3.11"))
+    rewrite(copy / LESSON, lambda notebook: notebook.metadata.kernelspec.update(display_name="Py"))
     assert "updated 1, kept 0" in lab(copy)
     assert nbformat.read(copy / LESSON, 4).cells[0].source == "# A newer title"
 
@@ -80,11 +82,24 @@ def add_an_output(notebook):
         lambda path: rewrite(path, lambda notebook: notebook.cells[2].update(source="mine")),
         lambda path: rewrite(path, lambda notebook: notebook.cells.pop()),
         lambda path: rewrite(path, add_an_output),
+        lambda path: rewrite(path, lambda notebook: notebook.metadata.update(authors=["me"])),
+        lambda path: rewrite(path, lambda notebook: notebook.metadata.kernelspec.update(name="my")),
+        lambda path: rewrite(path, lambda notebook: notebook.cells[2].metadata.update(tags=["?"])),
         lambda path: path.write_text("not a notebook"),
         lambda path: path.write_text("[]"),
         lambda path: path.write_bytes(b""),
     ],
-    ids=["edited", "shortened", "run", "no JSON", "other JSON", "empty"],
+    ids=[
+        "edited",
+        "shortened",
+        "run",
+        "metadata",
+        "kernel",
+        "tag",
+        "no JSON",
+        "other JSON",
+        "empty",
+    ],
 )
 def test_a_lesson_that_was_touched_is_kept(touch, copy, newer_course):
     touch(copy / LESSON)
@@ -111,9 +126,13 @@ def test_without_our_record_nothing_is_replaced(copy, newer_course):
     assert "updated 0, kept 1" in lab(copy)
 
 
-def test_an_untouched_copy_of_the_first_release_is_updated(copy, tmp_path):
-    old = shutil.copytree(build.HERE.parent / "tests/released/bf854f1/delivered", tmp_path / "old")
-    assert "updated 1, kept 0" in lab(old) and contents(old) == contents(copy)
+@pytest.mark.parametrize(
+    "given", [[], ["--ip=127.0.0.1"], ["--ServerApp.ip", "127.0.0.1"]], ids=str
+)
+def test_jupyter_accepts_our_options_beside_the_users(given, copy):
+    done = python("-m", "ddplab", "lab", copy, *given, "--show-config-json")
+    assert done.returncode == 0, done.stderr
+    assert '"ip": "127.0.0.1"' in done.stdout
 
 
 def test_the_originals_keep_their_outputs(copy, newer_course, tmp_path):
