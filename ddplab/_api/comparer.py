@@ -12,6 +12,7 @@ from ddplab._compare import judge
 from ddplab._compare.facts import Account, Part, Rerun
 from ddplab._compare.judge import deals
 from ddplab._compare.judge.runs import Inconclusive, Side
+from ddplab._launcher import system
 from ddplab._launcher.job import Options
 from ddplab._trace import words
 from ddplab._trace.comparison import Comparison
@@ -92,7 +93,10 @@ class Comparer:
         if self._runs == 1 or notebook.shell() is None:  # A cell's output should not vary.
             print(said, file=sys.stdout if notebook.shell() else sys.stderr, flush=True)
         (part.folder / f"{part.name}.began").touch()
-        return self._launch(options, part)
+        run = self._launch(options, part)
+        with system.signals_postponed():
+            part.backups.restore()
+        return run
 
     def _side(self, run: Run, part: Part) -> Side:
         report = report_of(run)
@@ -103,9 +107,10 @@ class Comparer:
         if reads := [account.read for account in accounts if account.read]:
             path, stack = reads[0]
             raise Inconclusive(
-                f"a later run read {os.path.relpath(path)}{words.at_line(stack)}, which an earlier "
-                "one had written, so the runs are not independent. If that is a checkpoint, remove "
-                "it, and switch resuming off. If it is a cache, it is there now: compare again."
+                f"a later run read {os.path.relpath(path)}{words.at_line(stack)}, which had "
+                "changed since the comparison began, and which ddplab could not restore. So the "
+                "runs did not start from the same files. If that file is a checkpoint, switch "
+                "resuming off. If it is a cache, it exists now, so compare again."
             )
         if run.status != "ok":
             said = report.findings[0].message if report.findings else f"it ended as {run.status}."
@@ -132,7 +137,7 @@ def _returned_at(trace: Trace) -> Stack:
 def _announcement(size: int) -> str:
     return (
         f"Comparing: the job runs on {size} ranks, and then once or more on one process. "
-        "Each run writes the job's files anew."
+        "After each run, the job's changes to your files are undone."
     )
 
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,9 +10,13 @@ from typing import Any
 
 from ddplab._api import launching
 from ddplab._api.run import Run, RunError, announce, report_of
+from ddplab._compare.backups import Backups, Listing
 from ddplab._compare.facts import Part
 from ddplab._diagnose.kinds.differs_from_one_process import NAME
+from ddplab._launcher import system
 from ddplab._launcher.job import Options
+from ddplab._trace import words
+from ddplab._trace.errors import InputError
 from ddplab.show import notebook
 
 DISK = 2000.0  # MB
@@ -30,6 +35,7 @@ def compare(
     """Run `fn(rank, *args)` on `world_size` ranks and on one process, and find where they part.
 
     It runs at least twice. `run.comparison` is "agrees", "differs" or "inconclusive".
+    After each run, what `fn` has done to files is undone.
 
     Args:
         fn: As for `launch`. Its training steps, printed numbers and result are compared.
@@ -66,14 +72,44 @@ def compared(
     from ddplab._api.comparer import Comparer  # It imports numpy.
 
     if options.world_size < 2:
-        raise ValueError("A comparison with one process needs at least 2 ranks.")
+        raise InputError("A comparison with one process needs at least 2 ranks.")
     if isinstance(disk, bool) or not isinstance(disk, int | float) or not 0 < disk < 1e12:
-        raise ValueError(f"disk must be a positive number of megabytes, not {disk!r}.")
+        raise InputError(f"disk must be a positive number of megabytes, not {disk!r}.")
     if NAME in options.ignore:
-        raise ValueError(f"A comparison that ignores {NAME} would say nothing.")
-    parent = os.environ.get("TMPDIR") or None
-    with tempfile.TemporaryDirectory(prefix="ddplab-", dir=parent) as name:
-        room = int(min(disk * 1e6, shutil.disk_usage(name).free / 2))
-        part = Part(Path(name), "ranks", "ranks", options.world_size, room, freeze_batchnorm)
-        (part.folder / "began").touch()
-        return Comparer(launch, options, result_of).run(part)
+        raise InputError(f"A comparison that ignores {NAME} would say nothing.")
+    listing = Listing(os.getcwd())
+    with system.clean_up_before_dying():
+        folder, backups = _temporary_folder("ddplab-"), Backups(_temporary_folder("ddplab-backup-"))
+        try:
+            room = int(min(disk * 1e6, shutil.disk_usage(folder).free / 2))
+            size = options.world_size
+            part = Part(folder, backups, "ranks", "ranks", size, room, freeze_batchnorm)
+            (folder / "began").touch()
+            run = Comparer(launch, options, result_of).run(part)
+        finally:
+            with system.signals_postponed():
+                shutil.rmtree(folder, ignore_errors=True)
+                remarks = _not_undone(backups.close(), listing.changes())
+                for remark in remarks:  # After a signal or an error, there will be no report.
+                    print(f"Warning: {remark}", file=sys.stderr)
+    report_of(run).notes += remarks
+    return run
+
+
+def _temporary_folder(prefix: str) -> Path:
+    return Path(tempfile.mkdtemp(prefix=prefix, dir=os.environ.get("TMPDIR") or None)).resolve()
+
+
+def _not_undone(failed: dict[str, Path | None], changed: list[str]) -> list[str]:
+    remarks = [
+        f"ddplab could not restore {path}. Its original is kept as {backup}."
+        for path, backup in sorted(failed.items())
+        if backup
+    ]
+    if others := sorted(path for path in {*failed, *changed} if not failed.get(path)):
+        names = words.first_few([os.path.relpath(path) for path in others], 10)
+        remarks.append(
+            f"ddplab could not undo what happened to {names} during the comparison. It cannot "
+            "undo what compiled code or another program writes."
+        )
+    return remarks

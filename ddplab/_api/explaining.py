@@ -14,14 +14,18 @@ from ddplab._diagnose import diagnose, report
 from ddplab._diagnose.kinds import kinds_to_ignore
 from ddplab._diagnose.logs import diagnose_log
 from ddplab._trace import dumps, recordings
+from ddplab._trace.errors import InputError
 from ddplab._trace.logs import MOST_RANKS, Log
 from ddplab._trace.report import Report
 from ddplab._trace.trace import Trace
 from ddplab._trace.words import plural
 
 PathLike = str | os.PathLike[str]
-_GLANCE = 1 << 16  # bytes at each end of a file
+_GLANCE = 1 << 16  # the size of a sample from a file, in bytes
 _PACKED = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"BZh", b"\x28\xb5\x2f\xfd")
+_TORCH_SAVE = b"/data.pkl"  # torch.save writes a zip archive that starts with this member.
+# Logs do hold the other control characters: NUL, the bell, backspace, white space and escape.
+_CONTROL_CHARACTERS = bytes([*range(1, 7), *range(14, 27), *range(28, 32)])
 _MOST_NAMED = 8
 
 
@@ -59,24 +63,44 @@ def _richest(
     kinds = {file: _kind(file, is_named=file in named) for file in files}
     if saved := [file for file in files if kinds[file] == "saved"]:
         if len(saved) > 1:
-            raise ValueError(f"{saved[0]} and {saved[1]} are different runs. Name one.")
+            raise InputError(f"{saved[0]} and {saved[1]} are different runs. Name one.")
         return _without(report_of(load(saved[0])), ignore), saved
     if dumped := [file for file in files if kinds[file] == "dump"]:
         return _dumps(dumped, ignore), dumped
     texts = [file for file in files if not _flaw(file)]
     if not texts and files:
-        raise ValueError(" ".join(f"{file} {_flaw(file)}." for file in files[:_MOST_NAMED]))
+        raise InputError(" ".join(f"{file} {_flaw(file)}." for file in files[:_MOST_NAMED]))
     opened = (as_text(file.open("rb")) for file in texts)
     return explain_logs(opened, ", ".join(map(str, named)), ignore), texts
 
 
 def _flaw(file: Path) -> str:
     """Why a file cannot be read as a log."""
-    with file.open("rb") as opened:
-        head = opened.read(_GLANCE)
+    head, middle, end = _samples(file)
     if len(head) < _GLANCE and not head.strip(b"\0 \t\r\n\xef\xbb\xbf\xff\xfe"):
         return "is empty"
-    return "is compressed, so unpack it first" if head.startswith(_PACKED) else ""
+    if head.startswith(_PACKED) and _TORCH_SAVE not in head:
+        return "is compressed, so unpack it first"
+    # A crash can leave binary data in one part of a log, so one readable part is enough.
+    return "" if any(map(_is_text, (head, middle, end))) else "is not a text file"
+
+
+def _samples(path: Path) -> list[bytes]:
+    """Some bytes from the start, the middle and the end of a file."""
+    last = max(path.stat().st_size - _GLANCE, 0)
+    samples = []
+    with path.open("rb") as file:
+        for offset in (0, last // 2, last):
+            file.seek(offset)
+            samples.append(file.read(_GLANCE))
+    return samples
+
+
+def _is_text(sample: bytes) -> bool:
+    """Text has line breaks and hardly any control characters. Of random bytes, 9 % are those."""
+    has_lines = len(sample) < _GLANCE or b"\n" in sample or b"\r" in sample
+    controls = len(sample) - len(sample.translate(None, _CONTROL_CHARACTERS))
+    return has_lines and controls <= len(sample) / 50
 
 
 def _unused(files: list[Path], named: list[Path], used: Collection[Path]) -> list[str]:
@@ -103,7 +127,7 @@ def explain_logs(files: Iterable[IO[str]], name: str, ignore: Collection[str] = 
             log.read(file)
     status, findings = diagnose_log(log)
     if not findings:
-        raise ValueError(
+        raise InputError(
             f"{name} holds nothing that ddplab recognises: no recording, saved run or Flight "
             "Recorder dump, and no watchdog line, traceback, exit code or known error."
         )
@@ -128,7 +152,7 @@ def _files(path: Path) -> list[Path]:
         raise FileNotFoundError(f"{str(path)[:200]} does not exist.{hint}")
     if not path.is_dir():
         if not path.is_file():  # It could be read only once.
-            raise ValueError(f"{path} is not an ordinary file. To read a pipe, give `-`.")
+            raise InputError(f"{path} is not an ordinary file. To read a pipe, give `-`.")
         return [path]
     return sorted(file for file in path.rglob("*") if file.is_file())
 
@@ -139,10 +163,8 @@ def _kind(path: Path, is_named: bool) -> str:
     A folder may hold unrelated JSON and pickles, so its files must show the keys that we expect. A
     file that the user named needs less, so that its reader can say what is wrong with it.
     """
-    with path.open("rb") as file:
-        head = file.read(_GLANCE)
-        file.seek(max(path.stat().st_size - _GLANCE, 0))
-        ends = (head + file.read(_GLANCE)).replace(b"\0", b"")  # for UTF-16
+    head, _, end = _samples(path)
+    ends = (head + end).replace(b"\0", b"")  # for UTF-16
     is_pickle = head.startswith(b"\x80")
     is_json = ends.lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n").startswith(b"{")
     if is_json and (b'"stopped_at"' in ends or (is_named and b'"format"' in ends[:40])):
@@ -166,7 +188,7 @@ def _dumps(files: list[Path], ignore: Collection[str]) -> Run:
     for file in files:
         dump, rank = dumps.parse(file.read_bytes(), str(file)), dumps.rank_of(file)
         if rank is None or rank in by_rank or rank > MOST_RANKS:
-            raise ValueError(
+            raise InputError(
                 f"Cannot tell whose dump {file} is. Name them rank_0, rank_1 and so on."
             )
         by_rank[rank] = dump

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from ddplab._trace.errors import InputError
 from ddplab._trace.faults import Delay, Fault, Kill, Link
 
 DELAY: dict[str, Any] = {
@@ -26,12 +27,12 @@ def faults(delays: Iterable[str], kills: Iterable[str]) -> tuple[Fault, ...]:
     for text in delays:
         match = re.fullmatch(rf"(\d+):{_NUMBER}(?:@(\d+))?", text)
         if match is None:
-            raise ValueError(f"--delay takes {DELAY['metavar']}, such as 1:0.5@3, not {text!r}.")
+            raise InputError(f"--delay takes {DELAY['metavar']}, such as 1:0.5@3, not {text!r}.")
         found.append(Delay(int(match[1]), float(match[2]), int(match[3]) if match[3] else None))
     for text in kills:
         match = re.fullmatch(r"(\d+)(?:@(\d+))?", text)
         if match is None:
-            raise ValueError(f"--kill takes {KILL['metavar']}, such as 1@3, not {text!r}.")
+            raise InputError(f"--kill takes {KILL['metavar']}, such as 1@3, not {text!r}.")
         found.append(Kill(int(match[1]), int(match[2] or 1)))
     return tuple(found)
 
@@ -41,5 +42,5 @@ def link(text: str | None) -> Link | None:
         return None
     match = re.fullmatch(rf"{_NUMBER}(?:,{_NUMBER})?", text)
     if match is None:
-        raise ValueError(f"--link takes {LINK['metavar']}, such as 20e6,0.002, not {text!r}.")
+        raise InputError(f"--link takes {LINK['metavar']}, such as 20e6,0.002, not {text!r}.")
     return Link(float(match[1]), float(match[2] or 0))

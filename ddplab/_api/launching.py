@@ -16,6 +16,7 @@ from ddplab._launcher.job import CannotFollowError, Job, Options, is_fresh_the_d
 from ddplab._launcher.notebook.cell import Cell
 from ddplab._launcher.notebook.settings import Settings
 from ddplab._launcher.supervisor import Outcome, supervise
+from ddplab._trace.errors import InputError
 from ddplab._trace.faults import Fault, Link
 from ddplab._trace.report import Report
 from ddplab._trace.words import at_line
@@ -125,7 +126,7 @@ def run_script(
     for error in (state.error for state in found.trace.ranks):
         if error and error.type == CannotFollowError.__name__:
             program = shlex.join(["-m", *argv] if is_module else argv)
-            raise ValueError(
+            raise InputError(
                 f"{argv[0]} starts its own ranks{at_line(error.stack)}, {error.message}\n"
                 f"To follow it as it is, without a rehearsal or a comparison:\n"
                 f"    ddplab record recording {program}\n    ddplab explain recording"

@@ -89,7 +89,10 @@ class Run:
         return timeline.draw(self._report)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the trace, findings and outputs, but not the results, for `ddplab.load`."""
+        """Write the trace, findings and outputs, but not the results, for `ddplab.load`.
+
+        It replaces an earlier saved run. For any other file, it raises FileExistsError.
+        """
         files.save(Path(path), self._report)
 
     def __str__(self) -> str:

@@ -1,8 +1,12 @@
 """The command line.
 
-Exit status: 0 clean, 1 a finding or a failed run, 2 bad usage or input, 3 inconclusive, and
-130 interrupted.
+Exit status: 0 clean, 1 a finding or a failed run, 2 bad usage or input, 3 inconclusive,
+4 a bug in ddplab, and 130 interrupted.
 """
+
+import sys
+import traceback
+from typing import Any
 
 import click
 
@@ -10,9 +14,28 @@ from ddplab._cli import doctor
 from ddplab._cli.explain import explain, record
 from ddplab._cli.lab import lab
 from ddplab._cli.run import compare, run
+from ddplab._trace.errors import ExplainedError
+
+
+class _Commands(click.Group):
+    """Keeps a mistake in the input apart from a bug in ddplab, and both apart from a finding."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError):
+            raise  # click handles these itself.
+        except (ExplainedError, OSError) as error:
+            click.echo(f"Error: {error}", err=True)
+            sys.exit(2)
+        except Exception:
+            traceback.print_exc()
+            click.echo("This is a bug in ddplab. It says nothing about your job.", err=True)
+            sys.exit(4)
 
 
 @click.group(
+    cls=_Commands,
     commands=[run, compare, record, explain, lab, doctor.doctor],
     context_settings={"help_option_names": ["-h", "--help"]},
 )

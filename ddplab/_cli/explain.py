@@ -11,16 +11,15 @@ from ddplab._api import explaining
 from ddplab._api.run import report_of
 from ddplab._cli.reporting import (
     PROGRAM,
-    BadInput,
     file_options,
     ignore_option,
     library_option,
     report_and_exit,
-    short_errors,
 )
 from ddplab._diagnose.kinds import kinds_to_ignore
 from ddplab._launcher import prepare, system
 from ddplab._record import startup
+from ddplab._trace.errors import InputError
 from ddplab._trace.report import Report
 from ddplab._trace.user_files import library_paths
 
@@ -38,11 +37,10 @@ def record(libraries: tuple[str, ...], folder: Path, argv: tuple[str, ...]) -> N
     """
     is_module = argv[0] == "-m"
     if argv == ("-m",):
-        raise BadInput("-m needs the name of a module.")
-    with short_errors():
-        program = prepare.find_program(argv[1] if is_module else argv[0], is_module)[1]
-        libraries = library_paths(libraries)
-        folder.mkdir(parents=True, exist_ok=True)
+        raise InputError("-m needs the name of a module.")
+    program = prepare.find_program(argv[1] if is_module else argv[0], is_module)[1]
+    libraries = library_paths(libraries)
+    folder.mkdir(parents=True, exist_ok=True)
     path = filter(None, [os.path.dirname(startup.__file__), os.environ.get("PYTHONPATH")])
     os.environ.update(
         DDPLAB_RECORD=str(folder.resolve()),
@@ -69,4 +67,4 @@ def explain(
         text = explaining.as_text(io.BufferedReader(sys.stdin.buffer))  # type: ignore[arg-type]
         return report_of(explaining.explain_logs([text], "The input", kinds_to_ignore(ignore)))
 
-    report_and_exit(make, paths, json_file, html_file)
+    report_and_exit(make, json_file, html_file)

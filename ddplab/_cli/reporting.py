@@ -1,10 +1,9 @@
-"""What the commands share: bad input, report files, and the report itself."""
+"""What the commands share: options, report files, and the report itself."""
 
-import contextlib
 import io
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -12,6 +11,8 @@ import click
 import msgspec
 
 from ddplab._diagnose.kinds import KINDS
+from ddplab._trace import writing
+from ddplab._trace.errors import InputError
 from ddplab._trace.report import Report
 from ddplab.show import html, text
 
@@ -19,20 +20,6 @@ _JSON_FORMAT = 1
 _INCONCLUSIVE, _INTERRUPTED = 3, 130
 _FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 PROGRAM = "(SCRIPT | -m MODULE) [ARGS]..."
-
-
-class BadInput(click.ClickException):
-    exit_code = 2
-
-
-@contextlib.contextmanager
-def short_errors() -> Iterator[None]:
-    try:
-        yield
-    except BrokenPipeError:
-        raise  # click's to handle
-    except (ValueError, OSError, RuntimeError) as error:
-        raise BadInput(str(error)) from None
 
 
 ignore_option = click.option(
@@ -50,29 +37,34 @@ def file_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def report_and_exit(
-    make: Callable[[], Report],
-    inputs: Sequence[str],
-    json_file: Path | None,
-    html_file: Path | None,
+    make: Callable[[], Report], json_file: Path | None, html_file: Path | None
 ) -> NoReturn:
-    for file in filter(None, [json_file, html_file]):  # now, not after an hour's run
-        if not file.exists() and not os.access(file.parent, os.W_OK | os.X_OK):
-            raise BadInput(f"Cannot write {file}: its folder is missing or read-only.")
-        if file.resolve() in [Path(path).resolve() for path in inputs]:
-            raise BadInput(f"The report would overwrite the input {file}.")
+    # The files are checked now, so that a mistake does not show only after an hour's run.
+    _check_file(json_file, "JSON report")
+    _check_file(html_file, "HTML report")
+    if json_file and html_file and os.path.realpath(json_file) == os.path.realpath(html_file):
+        raise InputError("--json and --html need different files.")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
-    with short_errors():
-        report = make()
-        try:
-            _write_files(report, json_file, html_file)
-        finally:
-            _print(report)
+    report = make()
+    try:
+        _write_files(report, json_file, html_file)
+    finally:
+        _print(report)
     if report.trace.cutoff == "interrupt":
         sys.exit(_INTERRUPTED)
     if report.is_inconclusive:
         sys.exit(_INCONCLUSIVE)
     sys.exit(0 if report.is_clean else 1)
+
+
+def _check_file(file: Path | None, kind: writing.FileKind) -> None:
+    if file is None:
+        return
+    writing.check_replaceable(file, kind)
+    is_a_stream = file.exists() and not file.is_file()
+    if not is_a_stream and not os.access(os.path.dirname(os.path.realpath(file)), os.W_OK):
+        raise InputError(f"Cannot write {file}: its folder is missing or read-only.")
 
 
 def _print(report: Report) -> None:
@@ -104,6 +96,7 @@ def _write_files(report: Report, json_file: Path | None, html_file: Path | None)
             summary |= {"comparison": comparison.verdict, "reason": comparison.reason}
         elif report.is_inconclusive:
             summary["reason"] = report.doubt
-        json_file.write_bytes(msgspec.json.format(msgspec.json.encode(summary)) + b"\n")
+        data = msgspec.json.format(msgspec.json.encode(summary)) + b"\n"
+        writing.write(json_file, data, "JSON report")
     if html_file:
-        html_file.write_text(html.page(report), encoding="utf-8")
+        writing.write(html_file, html.page(report).encode(), "HTML report")

@@ -86,4 +86,4 @@ def _report(
             click.echo("Rehearsing on the CPU: the GPUs are pretended, and NCCL is gloo.", err=True)
         return report_of(work(launch, Options(**options, fresh=True)))
 
-    report_and_exit(make, argv[:1], json_file, html_file)
+    report_and_exit(make, json_file, html_file)

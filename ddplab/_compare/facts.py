@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from ddplab._compare.backups import Backups
 from ddplab._trace.events import Stack
 
 Precision = Literal["float64", "float32", "float16", "bfloat16"]
@@ -57,6 +58,7 @@ class Part:
     """A run's part in a comparison."""
 
     folder: Path
+    backups: Backups
     name: str  # of this run
     tape: str  # the name of the run that leads
     leaders: int  # its world size
@@ -176,7 +178,7 @@ class Account:
     twin_shards: tuple[tuple[int, ...], Stack] | None = None  # a shape, and the optimizer's line
     unfollowed: str = ""  # why the tape does not fit
     weights: list[float] = field(default_factory=list)  # some final ones, to measure drift
-    read: tuple[str, Stack] | None = None  # a file that an earlier run wrote
+    read: tuple[str, Stack] | None = None  # a file that an earlier run left changed
     lost: str = ""  # an error in ddplab's own hooks, which ended the watching
 
     def adjust(self, what: str) -> None:

@@ -14,6 +14,7 @@ from ddplab._diagnose.kinds import kinds_to_ignore
 from ddplab._launcher import system
 from ddplab._launcher.notebook.settings import Settings
 from ddplab._record.sources import Sources
+from ddplab._trace.errors import InputError, LaunchError
 from ddplab._trace.events import Stack
 from ddplab._trace.faults import Fault, Link, checked_faults
 from ddplab._trace.user_files import library_paths
@@ -44,7 +45,7 @@ class Options:
             raise TypeError(f"The world size must be a whole number, not {size!r}.")
         self.world_size = int(size)
         if not 1 <= self.world_size <= MOST_RANKS:
-            raise ValueError(f"The world size must be from 1 to {MOST_RANKS}, not {size}.")
+            raise InputError(f"The world size must be from 1 to {MOST_RANKS}, not {size}.")
         self.timeout = _seconds("timeout", self.timeout)
         if self.deadline is not None:
             self.deadline = _seconds("deadline", self.deadline)
@@ -54,23 +55,23 @@ class Options:
         if not isinstance(self.link, Link | None):
             raise TypeError(f"link must be a ddplab.Link(bandwidth, latency), not {self.link!r}.")
         if self.rehearse and (self.backend, str(self.device)) != ("gloo", "cpu"):
-            raise ValueError(
+            raise InputError(
                 "A rehearsal pretends its GPUs and NCCL. Leave backend and device out."
             )
         self._check_hardware()
         if self.link and self.backend != "gloo":
-            raise ValueError('A link is emulated only with backend="gloo".')
+            raise InputError('A link is emulated only with backend="gloo".')
         if self.fresh is None:
             self.fresh = is_fresh_the_default() or self.device == "cuda"
         elif not self.fresh and not system.CAN_FORK:
-            raise ValueError("Warm starts need Linux. Leave fresh out, or pass fresh=True.")
+            raise InputError("Warm starts need Linux. Leave fresh out, or pass fresh=True.")
 
     def _check_hardware(self) -> None:
         self.device = str(self.device)
         if self.backend not in ("gloo", "nccl"):
-            raise ValueError(f'backend must be "gloo" or "nccl", not {self.backend!r}.')
+            raise InputError(f'backend must be "gloo" or "nccl", not {self.backend!r}.')
         if self.device not in ("cpu", "cuda"):
-            raise ValueError(f'device must be "cpu" or "cuda", not {self.device!r}.')
+            raise InputError(f'device must be "cpu" or "cuda", not {self.device!r}.')
         if self.backend == "nccl":
             self.device = "cuda"
         if self.device == "cuda":
@@ -80,7 +81,7 @@ class Options:
             if reason := refusal(
                 self.backend, self.world_size, torch.cuda.device_count(), has_nccl
             ):
-                raise RuntimeError(reason)
+                raise LaunchError(reason)
 
 
 def is_fresh_the_default() -> bool:
@@ -110,7 +111,7 @@ def _seconds(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number of seconds, not {value!r}.")
     if not 0 < float(value) < math.inf:
-        raise ValueError(f"{name} must be a positive, finite number of seconds, not {value}.")
+        raise InputError(f"{name} must be a positive, finite number of seconds, not {value}.")
     return float(value)
 
 

@@ -12,6 +12,7 @@ import contextlib
 import os
 import pickle
 import queue
+import shutil
 import threading
 import time
 import traceback
@@ -62,6 +63,10 @@ class _Keeper:
             self._send("error", OSError(f"ddplab could not start the ranks: {error}"))
         finally:
             disk.remove_folder(folder)
+            if self._job.part and not processes.is_alive(owner):
+                # The owner was killed during a comparison, so nobody else will clean up after it.
+                self._job.part.backups.close()
+                shutil.rmtree(self._job.part.folder, ignore_errors=True)
 
     def _keep(self, folder: Folder, owner: psutil.Process) -> None:
         finished: Collection[int] = ()

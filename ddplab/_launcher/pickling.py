@@ -16,6 +16,7 @@ from typing import IO, Any
 import cloudpickle
 
 from ddplab._launcher.notebook.escapes import Shell
+from ddplab._trace.errors import InputTypeError
 
 Definition = type | FunctionType
 _registry_lock = threading.Lock()
@@ -85,8 +86,8 @@ def pack(
         except Exception as error:
             for label, value in labels.items():
                 if reason := why_unpicklable(value, label, cloudpickle.dumps):
-                    raise TypeError(f"{reason} Create it inside the ranks instead.") from None
-            raise TypeError(f"The function cannot be pickled: {error}") from None
+                    raise InputTypeError(f"{reason} Create it inside the ranks instead.") from None
+            raise InputTypeError(f"The function cannot be pickled: {error}") from None
     return file.getvalue(), pickler.shipped
 
 

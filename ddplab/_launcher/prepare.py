@@ -14,6 +14,7 @@ from typing import Any
 from ddplab._launcher import pickling
 from ddplab._launcher.job import Job, Options
 from ddplab._record.sources import Sources
+from ddplab._trace.errors import InputError
 from ddplab._trace.user_files import PACKAGE
 
 
@@ -97,7 +98,7 @@ def find_program(name: str, is_module: bool) -> tuple[list[str], str]:
         file = own = os.path.abspath(name)
         if not os.path.isfile(file):
             problem = "is a folder, not a script" if os.path.isdir(file) else "does not exist"
-            raise ValueError(f"{name} {problem}.")
+            raise InputError(f"{name} {problem}.")
     if not is_module or file.endswith(".py"):
         _check_syntax(file)
     return path, own
@@ -114,21 +115,21 @@ def _find_module(name: str, path: list[str]) -> tuple[str, str]:
         if spec and (spec.submodule_search_locations or part != "__main__"):
             spec = PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
     if spec is None or spec.origin is None:
-        raise ValueError(f"There is no module named {name} that can be run.")
+        raise InputError(f"There is no module named {name} that can be run.")
     return spec.origin, package[0] + os.sep if package else spec.origin
 
 
 def _check_syntax(file: str) -> None:
     if file.endswith(".ipynb"):
-        raise ValueError(f"{file} is a notebook. Use %%ranks in it, or export it as a script.")
+        raise InputError(f"{file} is a notebook. Use %%ranks in it, or export it as a script.")
     try:
         source = Path(file).read_bytes()
         if source[:2] in (b"\xff\xfe", b"\xfe\xff"):
-            raise ValueError("it is UTF-16, which Python cannot run. Save it as UTF-8")
+            raise InputError("it is UTF-16, which Python cannot run. Save it as UTF-8")
         compile(source, file, "exec", dont_inherit=True)
     except SyntaxError as error:
         where = f", line {error.lineno}" if error.lineno else ""
         text = f"\n    {error.text.strip()}" if error.text else ""
-        raise ValueError(f"{file}{where}: {type(error).__name__}: {error.msg}{text}") from None
+        raise InputError(f"{file}{where}: {type(error).__name__}: {error.msg}{text}") from None
     except (OSError, ValueError) as error:
-        raise ValueError(f"Cannot run {file}: {error}.") from None
+        raise InputError(f"Cannot run {file}: {error}.") from None

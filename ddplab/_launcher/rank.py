@@ -57,7 +57,7 @@ def _live(job: Job, folder: Folder, rank: int) -> None:
     preload.tell_the_rank(rank)
     recorder, groups = life.install_hooks(job)
     life.start_recording(job, recorder, folder, rank, size)
-    watch = Watch(job.part, rank, recorder) if job.part else None
+    watch = Watch(job.part, rank, recorder, folder.path) if job.part else None
     run = programs.run_script if job.function is None else programs.run_function
     life.run(job, recorder, lambda: run(job, folder, recorder, groups))
 

@@ -16,6 +16,7 @@ from ddplab._launcher.crews import Crew, SpawnedCrew
 from ddplab._launcher.job import Folder, Job
 from ddplab._launcher.notebook import displays
 from ddplab._launcher.output import Output
+from ddplab._trace.errors import LaunchError
 from ddplab._trace.report import Shown
 from ddplab._trace.trace import Trace
 
@@ -38,7 +39,7 @@ class Outcome:
     crew: int  # whose trace this is: 0 for the ranks that we started, n for the script's n-th crew
 
 
-class _KeeperLostError(RuntimeError):
+class _KeeperLostError(LaunchError):
     pass
 
 
@@ -106,7 +107,9 @@ class _Supervisor:
         finally:
             for one in (self._ours, *self._spawned):
                 one.close()
-            self._clear_away()
+            # A comparison restores the user's files next, so its ranks must be gone for certain.
+            with system.signals_postponed() if self._job.part else contextlib.nullcontext():
+                self._clear_away()
         if self._interrupted.is_set():
             trace.cutoff = "interrupt"
         for one in self._spawned:
@@ -195,7 +198,7 @@ class _Supervisor:
                 case ("stopped",):
                     return True
                 case ("signalled", name):
-                    raise RuntimeError(
+                    raise LaunchError(
                         f"The process that keeps the ranks was killed by {name}, "
                         "so they were ended too."
                     )
@@ -219,14 +222,14 @@ class _Supervisor:
         self._ours.note_exits()
         crew.read_stacks()
 
-    def _without_keeper(self) -> RuntimeError:
+    def _without_keeper(self) -> LaunchError:
         if self._folder is None:
             return _KeeperLostError(
                 "ddplab's helper process died before it had started any rank. "
                 "Check that `import torch` works in a new interpreter."
             )
         system.kill_group(self._keeper)  # in case its guard was killed too
-        return RuntimeError("The process that keeps the ranks was killed, so they were ended too.")
+        return LaunchError("The process that keeps the ranks was killed, so they were ended too.")
 
     def _clear_away(self) -> None:
         if self._folder is None:

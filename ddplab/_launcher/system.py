@@ -12,7 +12,8 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -70,6 +71,46 @@ def catch_ending_signals(note: Callable[[str], None]) -> Callable[[], None]:
             signal.signal(number, handler)
 
     return undo
+
+
+@contextlib.contextmanager
+def signals_postponed() -> Iterator[None]:
+    """Let the block finish before Ctrl-C, SIGTERM or a similar signal takes effect."""
+    caught: list[str] = []
+    undo = catch_ending_signals(caught.append) if _can_handle_signals() else lambda: None
+    try:
+        yield
+    finally:
+        undo()
+        if caught:
+            signal.raise_signal(signal.Signals[caught[0]])
+
+
+@contextlib.contextmanager
+def clean_up_before_dying() -> Iterator[None]:
+    """Let the `finally` clauses in the block run before a signal such as SIGTERM kills us."""
+    caught: list[int] = []
+
+    def unwind(number: int, _: object) -> None:
+        caught.append(number)
+        if len(caught) == 1:
+            raise SystemExit(128 + number)
+
+    known = [getattr(signal, name) for name in _ENDING_SIGNALS if hasattr(signal, name)]
+    deadly = [n for n in known if _can_handle_signals() and signal.getsignal(n) == signal.SIG_DFL]
+    try:
+        for number in deadly:
+            signal.signal(number, unwind)
+        yield
+    finally:
+        for number in deadly:
+            signal.signal(number, signal.SIG_DFL)
+        if caught:
+            signal.raise_signal(caught[0])
+
+
+def _can_handle_signals() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 def wake(child: subprocess.Popen[bytes]) -> None:

@@ -17,6 +17,7 @@ from ddplab._launcher.job import Options
 from ddplab._launcher.notebook import escapes
 from ddplab._launcher.notebook.cell import Cell, Ending, LeftBehind
 from ddplab._magic import values, variables
+from ddplab._trace.errors import ExplainedError
 from ddplab.show import notebook
 
 # The other options are launch's.
@@ -87,7 +88,7 @@ class RankMagics(Magics):
         except SyntaxError as error:
             text = f"\n    {error.text.strip()}" if error.text else ""
             raise UsageError(f"line {error.lineno}: SyntaxError: {error.msg}{text}") from None
-        except (TypeError, ValueError, RuntimeError) as error:
+        except ExplainedError as error:
             raise UsageError(str(error)) from None
 
         run = self._brought_back(cell, run, given, is_shown=not source.rstrip().endswith(";"))

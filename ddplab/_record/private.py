@@ -43,6 +43,10 @@ FRAME_ACTION = "torch._C:_dynamo.eval_frame._FrameAction"
 FRAME_STRATEGY = "torch._C:_dynamo.eval_frame._FrameExecStrategy"
 SET_FRAME_STRATEGY = "torch._C:_dynamo.eval_frame.set_code_exec_strategy"
 
+# Files that torch writes from C++. The first is behind torch.save and torch.export.save.
+OPEN_ARCHIVE = "torch._C:PyTorchFileWriter.__init__"
+SAVE_SCRIPT_MODULE = "torch._C:ScriptModule.save"
+
 # Pretend GPUs
 PARSE_DEVICE = "torch._C:_nn._parse_to"
 MODES = "torch.overrides:_get_current_function_mode_stack"

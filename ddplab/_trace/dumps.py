@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import msgspec
 
 from ddplab._trace import events as ev
+from ddplab._trace.errors import InputError
 from ddplab._trace.trace import Trace
 from ddplab._trace.user_files import is_user_file
 from ddplab._trace.words import operation
@@ -72,7 +73,7 @@ def parse(data: bytes, name: str) -> Dump:
         plain = _DataOnly(io.BytesIO(data)).load() if data[:1] == b"\x80" else json.loads(data)
         return msgspec.convert(plain, Dump)
     except Exception as error:  # A damaged pickle can raise nearly anything.
-        raise ValueError(f"{name} is not a whole Flight Recorder dump: {error}.") from None
+        raise InputError(f"{name} is not a whole Flight Recorder dump: {error}.") from None
 
 
 def rank_of(path: Path) -> int | None:
@@ -92,7 +93,7 @@ def read(dumps: dict[int, Dump]) -> Trace:
             by_rank = calls.setdefault(entry.process_group[0], {})
             by_rank.setdefault(rank, {})[entry.collective_seq_id] = entry
     if not calls:
-        raise ValueError("These dumps hold no call. Was TORCH_FR_BUFFER_SIZE above 0?")
+        raise InputError("These dumps hold no call. Was TORCH_FR_BUFFER_SIZE above 0?")
     tables = {
         (name, str(c.get("ranks"))) for d in dumps.values() for name, c in d.pg_config.items()
     }

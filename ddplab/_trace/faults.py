@@ -4,6 +4,8 @@ import math
 import numbers
 from dataclasses import dataclass
 
+from ddplab._trace.errors import InputError
+
 
 @dataclass(frozen=True)
 class Delay:
@@ -61,7 +63,7 @@ def checked_faults(given: object, world_size: int) -> tuple[Fault, ...]:
                 f"faults must be a list of ddplab.Delay and ddplab.Kill, not {fault!r}."
             )
         if fault.rank >= world_size:
-            raise ValueError(f"There is no rank {fault.rank} among {world_size}, for {fault}.")
+            raise InputError(f"There is no rank {fault.rank} among {world_size}, for {fault}.")
     return faults
 
 
@@ -69,7 +71,7 @@ def _require_whole(what: str, value: object, least: int) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{what} must be a whole number, not {value!r}.")
     if int(value) < least:
-        raise ValueError(f"{what} counts from {least}, so it cannot be {value}.")
+        raise InputError(f"{what} counts from {least}, so it cannot be {value}.")
 
 
 def _require_number(what: str, value: object, may_be_zero: bool) -> None:
@@ -77,4 +79,4 @@ def _require_number(what: str, value: object, may_be_zero: bool) -> None:
         raise TypeError(f"{what} must be a number, not {value!r}.")
     if not 0 <= float(value) < math.inf or (value == 0 and not may_be_zero):
         least = "0 or more" if may_be_zero else "more than 0"
-        raise ValueError(f"{what} must be finite and {least}, not {value}.")
+        raise InputError(f"{what} must be finite and {least}, not {value}.")

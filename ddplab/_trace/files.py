@@ -1,9 +1,7 @@
 """Reading a rank's event file as it grows, and saving and loading a whole run."""
 
 import json
-import os
 import sys
-import uuid
 from array import array
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,7 +9,9 @@ from typing import Annotated, Any
 import msgspec
 from msgspec.structs import replace
 
+from ddplab._trace import writing
 from ddplab._trace.comparison import Comparison
+from ddplab._trace.errors import InputError
 from ddplab._trace.events import Call, Event, Fact, Group, Names, hashed
 from ddplab._trace.findings import Finding, Status
 from ddplab._trace.integrity import check_findings, check_shown, check_trace
@@ -85,15 +85,7 @@ def save(path: Path, report: Report) -> None:
         shown=list(map(_inert, report.shown)),
         comparison=report.comparison,
     )
-    # Through a second file, so that a full disk does not destroy an earlier save.
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        partial.write_bytes(msgspec.json.encode(saved, enc_hook=_encode_array))
-        os.replace(partial, path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    finally:
-        partial.unlink(missing_ok=True)
+    writing.write(path, msgspec.json.encode(saved, enc_hook=_encode_array), "saved run")
 
 
 def _private(fact: Fact) -> Fact:
@@ -118,7 +110,7 @@ def load(path: Path) -> Report:
     except (msgspec.DecodeError, ValueError) as error:
         raise _damaged(path, error) from None
     if version > FORMAT:
-        raise ValueError(
+        raise InputError(
             f"{path} has format {version}, and this ddplab reads up to {FORMAT}: upgrade it."
         )
     try:  # A field that an older format lacks takes its default.
@@ -143,8 +135,8 @@ def load(path: Path) -> Report:
     )
 
 
-def _damaged(path: Path, error: Exception) -> ValueError:
-    return ValueError(f"{path} is damaged, or not a file that Run.save() wrote: {error}")
+def _damaged(path: Path, error: Exception) -> InputError:
+    return InputError(f"{path} is damaged, or not a file that Run.save() wrote: {error}")
 
 
 def _trace_of(saved: _Saved) -> Trace:

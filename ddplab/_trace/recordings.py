@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from ddplab._trace.errors import InputError
 from ddplab._trace.events import Define, Event, Header
 from ddplab._trace.files import FORMAT, EventReader
 from ddplab._trace.integrity import check_trace
@@ -29,7 +30,7 @@ def attempts(files: Iterable[tuple[Header, Path]]) -> list[Attempt]:
     found: dict[str, Attempt] = {}
     for header, path in files:
         if header.format > FORMAT:
-            raise ValueError(f"{path} has format {header.format}: upgrade ddplab to read it.")
+            raise InputError(f"{path} has format {header.format}: upgrade ddplab to read it.")
         found.setdefault(header.attempt, {})[header.rank] = header, path
     return sorted(found.values(), key=lambda attempt: attempt[min(attempt)][0].time)
 
@@ -44,7 +45,7 @@ def read(attempt: Attempt) -> Trace:
             while reader.is_behind:
                 trace.add(rank, _upgraded(reader.read(), header.format))
         except (msgspec.DecodeError, LookupError) as error:
-            raise ValueError(
+            raise InputError(
                 f"{path} is damaged ({error}). Move it away to read the rest."
             ) from None
         finally:
@@ -54,7 +55,7 @@ def read(attempt: Attempt) -> Trace:
         check_trace(trace)
     except ValueError as error:
         folder = attempt[min(attempt)][1].parent
-        raise ValueError(f"The recording in {folder} is damaged: {error}.") from None
+        raise InputError(f"The recording in {folder} is damaged: {error}.") from None
 
     # The nodes' clocks differ. All ranks return from their first call, which makes the group, at
     # about the same moment, so align the clocks on it. An offset under 1 s may be a real delay.

@@ -9,6 +9,8 @@ import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
 
+from ddplab._trace.errors import InputError
+
 PACKAGE = str(Path(__file__).parent.parent) + os.sep
 _OUR_STANDARD = sysconfig.get_path("stdlib") + os.sep
 
@@ -66,7 +68,7 @@ def library_paths(paths: Iterable[str | os.PathLike[str]]) -> tuple[str, ...]:
     found = []
     for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
         if not os.path.exists(path):
-            raise ValueError(f"The library {path} does not exist. Give its folder or its file.")
+            raise InputError(f"The library {path} does not exist. Give its folder or its file.")
         ending = os.sep if os.path.isdir(path) else ""
         found += [os.path.abspath(path) + ending, os.path.realpath(path) + ending]
     return tuple(dict.fromkeys(found))

@@ -101,7 +101,9 @@ def test_ctrl_c_reports_and_leaves_nothing(tmp_path):
         ("-n 2 --timeout -1 good.py", "timeout must be a positive"),
         ("-n 2 --ignore typo good.py", "Cannot ignore 'typo'"),
         ("-n 2 --json no/such.json good.py", "Cannot write"),
-        ("-n 2 --html good.py good.py", "would overwrite the input"),
+        ("-n 2 --html good.py good.py", "good.py already exists"),
+        ("-n 2 --json good.py bad.py", "good.py already exists"),
+        ("-n 2 --json r --html ./r good.py", "need different files"),
     ],
 )
 def test_bad_input(tmp_path, args, said):
@@ -110,6 +112,17 @@ def test_bad_input(tmp_path, args, said):
     (tmp_path / "wide.py").write_text("pass", encoding="utf-16")
     result = CliRunner().invoke(main, ["run", *args.split()])
     assert result.exit_code == 2 and said in result.output
+    assert (tmp_path / "good.py").read_text() == "pass"
+
+
+@pytest.mark.parametrize("error", [ValueError, RuntimeError, KeyError])
+def test_a_bug_in_ddplab_is_neither_bad_usage_nor_a_finding(error, tmp_path, monkeypatch):
+    def broken(*_):
+        raise error("a bug")
+
+    monkeypatch.setattr("ddplab._api.launching.supervise", broken)
+    result = CliRunner().invoke(main, ["run", "-n", "2", str(write(tmp_path / "a.py", "pass"))])
+    assert result.exit_code == 4 and "Traceback" in result.output and "in broken" in result.output
 
 
 def test_import_and_help_load_neither_torch_nor_matplotlib():

@@ -17,6 +17,8 @@ SCRIPT = """
     data, model = torch.randn(16, 2), torch.nn.Linear(2, 1).cuda()
     if "resume" in sys.argv and os.path.exists("last.pt"):
         model.load_state_dict(torch.load("last.pt"))
+    if "copy" in sys.argv and os.path.exists("copy.pt"):
+        model.load_state_dict(torch.load("copy.pt"))
     wrapped = torch.nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for batch in DataLoader(data, 4, sampler=DistributedSampler(data)):
@@ -27,6 +29,8 @@ SCRIPT = """
     if dist.get_rank() == 0:
         torch.save(model.state_dict(), "last.pt")
         torch.load("last.pt")
+        if "copy" in sys.argv:
+            os.system("cp last.pt copy.pt")
 """
 
 
@@ -35,7 +39,8 @@ SCRIPT = """
     [
         ("mean", 0, "agrees", "OK: 2 ranks agree with one process in the gradients"),
         ("sum", 1, "differs", "Differs: at step 1, the gradient on 2 ranks is exactly half"),
-        ("resume", 3, "inconclusive", "Inconclusive: a later run read last.pt (line"),
+        ("resume", 0, "agrees", "OK: 2 ranks agree with one process in the gradients"),
+        ("copy", 3, "inconclusive", "Inconclusive: a later run read copy.pt (line"),
     ],
 )
 def test_the_command(way, code, verdict, says, tmp_path, monkeypatch, no_ghosts):
@@ -44,7 +49,9 @@ def test_the_command(way, code, verdict, says, tmp_path, monkeypatch, no_ghosts)
     script = write(tmp_path / "train.py", SCRIPT)
     done = python("-m", "ddplab", "compare", "-n", 2, "--cpu", *files, script, way)
     assert (done.returncode, says in done.stdout) == (code, True), done.stdout + done.stderr
-    assert "Each run writes the job's files anew" in done.stderr
+    assert "changes to your files are undone" in done.stderr
+    assert not (tmp_path / "last.pt").exists()
+    assert ("could not undo what happened to copy.pt" in done.stdout) == (way == "copy")
     report = json.loads((tmp_path / "report.json").read_text())
     assert (report["status"], report["comparison"]) == ("ok", verdict)
     assert [(f["stage"], f["step"]) for f in report["findings"]] == [("gradient", 1)] * (code == 1)

@@ -4,7 +4,10 @@ import bz2
 import gzip
 import tracemalloc
 
+import numpy as np
 import pytest
+import safetensors.torch
+import torch
 from click.testing import CliRunner
 
 import ddplab
@@ -130,6 +133,24 @@ def test_a_jobs_folder_may_hold_other_files(tmp_path):
     (tmp_path / "config.json").write_text('{"format": "parquet", "version": 2}')
     (tmp_path / "vocabulary.pkl").write_bytes(b"\x80\x04}.")
     assert ddplab.explain(tmp_path).findings[0].message.startswith("ranks 0 and 1 timed out")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8], ids=str)
+def test_weights_are_not_read_as_a_log(dtype, tmp_path):
+    torch.manual_seed(0)
+    weights = {f"layer.{n}.weight": (torch.randn(200) * 30).to(dtype) for n in range(2000)}
+    safetensors.torch.save_file(weights, tmp_path / "model.safetensors")
+    safetensors.torch.save_file({"w": torch.zeros(100_000)}, tmp_path / "zeros.safetensors")
+    torch.save(weights, tmp_path / "model.pt")
+    torch.save(weights, tmp_path / "model.bin", _use_new_zipfile_serialization=False)
+    np.save(tmp_path / "model.npy", torch.randn(1000).numpy())
+    with pytest.raises(ValueError) as raised:
+        ddplab.explain(tmp_path)
+    assert str(raised.value).count("is not a text file") == 5
+
+    damaged = bytes(range(256)) * 1000 + b"\n" + CLEAN.encode() + b"epoch 4\n" * 10_000
+    (tmp_path / "job.log").write_bytes(damaged)
+    assert ddplab.explain(tmp_path).findings == ddplab.explain(text=CLEAN).findings
 
 
 def test_nothing_recognisable_is_bad_input():

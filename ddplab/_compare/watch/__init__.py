@@ -2,6 +2,7 @@
 
 import pickle
 import time
+from pathlib import Path
 
 from ddplab._compare.facts import Part
 from ddplab._compare.watch import adjustments, files
@@ -16,9 +17,10 @@ from ddplab._record.recorder import Recorder
 
 
 class Watch:
-    def __init__(self, part: Part, rank: int, recorder: Recorder) -> None:
+    def __init__(self, part: Part, rank: int, recorder: Recorder, launch_folder: Path) -> None:
         self._context = context = Context(part, rank, recorder)
         self._start = time.monotonic()
+        files.Protection(context, launch_folder)
         with context.guarded():
             forwards = Forwards(context)
             role = Leader(context, forwards) if part.leads else Follower(context, forwards)
@@ -27,7 +29,7 @@ class Watch:
             recorder.observers.add(self._printing)
             Loaders(context, forwards)
             adjustments.make(context, forwards, self._steps)
-            files.watch(context)
+            files.notice_leftovers(context)
 
     def finish(self) -> None:
         context = self._context

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Protocol, cast
 
 from ddplab._diagnose.evidence import Dated, Evidence
+from ddplab._trace.errors import InputError
 
 
 class Kind(Protocol):
@@ -26,5 +27,5 @@ def kinds_to_ignore(given: Iterable[str]) -> tuple[str, ...]:
     kinds = (given,) if isinstance(given, str) else tuple(given)
     for kind in kinds:
         if kind not in KINDS:
-            raise ValueError(f"Cannot ignore {kind!r}. The kinds are {', '.join(KINDS)}.")
+            raise InputError(f"Cannot ignore {kind!r}. The kinds are {', '.join(KINDS)}.")
     return kinds

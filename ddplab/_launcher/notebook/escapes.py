@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from ddplab._trace import words
+from ddplab._trace.errors import InputError
 
 _TIMED = "<timed>"
 _CONTINUED = re.compile(r"(?m)^[ \t]*[!%](.*\\\n)+.*")
@@ -45,7 +46,7 @@ def translate(source: str) -> Python:
         if magic := _MAGIC.fullmatch(line):
             name, statement = ast.literal_eval(magic[2])
             if name != "time":
-                raise ValueError(f"line {number}: {_refusal(name)}")
+                raise InputError(f"line {number}: {_refusal(name)}")
             lines[number - 1] = f"{magic[1]}{statement or 'pass'}  # %time"
             python.timed_lines.add(number)
         elif command := _COMMAND.search(line):
