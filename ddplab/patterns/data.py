@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from torch.utils.data import DistributedSampler, IterableDataset, get_worker_info
 
 from .agreement import votes
+from .resumable import ResumableLoader
 from .world import Group, World, is_distributed, name_of
 
 Item = TypeVar("Item")
@@ -95,6 +96,8 @@ def in_step(iterable: Iterable[Item], group: Group = None) -> Iterator[Item]:
             if longer := list(itertools.compress(world.ranks, has_item)):
                 message = f"in_step ended after {step} steps, with data unread on ranks {longer}."
                 warnings.warn(message, stacklevel=2)
+            if isinstance(iterable, ResumableLoader):
+                iterable.end_epoch()
             return
         yield upcoming.item
 

@@ -1,11 +1,12 @@
 """A DataLoader that can go on from the middle of an epoch."""
 
 import contextlib
-import itertools
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 import torch
+from torch.utils.data import DataLoader, IterableDataset
 
 from . import random_state
 
@@ -19,7 +20,9 @@ class ResumableLoader(Generic[Batch]):
         for epoch in range(loader.epoch, epochs):
             for batch in loader:
 
-    Leaving the inner loop ends the epoch, so to keep your place in it, save inside the loop.
+    A save inside the inner loop counts the current batch as done. If you leave that loop early, or
+    save while handling an exception, we cannot know whether the batch was trained on, so it is
+    handed out again. To drop the rest of an epoch on purpose, call `end_epoch`.
 
     A worker's random state cannot be saved. So after resuming, the epoch is read again from its
     start, with the random state that it began with, and the batches already used are thrown away.
@@ -32,37 +35,108 @@ class ResumableLoader(Generic[Batch]):
                 "be neither saved nor replayed. Pass persistent_workers=False."
             )
         self.loader = loader
-        self.epoch = 0
-        self.position = 0  # batches of this epoch that have been handed out
-        self._at_start: dict[str, Any] | None = None  # the random state when this epoch began
-        self._random: dict[str, Any] | None = None  # the loader's own, between two batches
+        self._go_to(epoch=0, done=0, random=None)
+
+    def _go_to(self, epoch: int, done: int, random: dict[str, Any] | None) -> None:
+        self.epoch = epoch
+        self._done = done  # A batch is done once the loop asks for the next one.
+        self._at_start = random  # The loader's random state when this epoch began.
+        self._random: dict[str, Any] | None = None  # Its random state after the latest batch.
+        self._left_early = False
+        # The loops that hold the current batch, each with the exception that was being handled
+        # when it got the batch. There are two if you peek at the loader in the middle of a loop.
+        self._loops: dict[object, BaseException | None] = {}
+
+    @property
+    def position(self) -> int:
+        """How many batches of this epoch a save would count as done."""
+        return self._done + any(error is sys.exception() for error in self._loops.values())
 
     def __len__(self) -> int:
         return len(self.loader)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[Batch]:
-        for part in self._parts():
-            if hasattr(part, "set_epoch"):
-                part.set_epoch(self.epoch)
+        if self._left_early:
+            raise RuntimeError(
+                f"The last loop over this loader stopped after {self._done} batches of epoch "
+                f"{self.epoch}. To drop the rest of that epoch, call loader.end_epoch() after the "
+                "loop. To finish it, call resume_job, or "
+                "loader.load_state_dict(loader.state_dict())."
+            )
+        self._set_epoch(self.epoch)
         self._at_start = self._random = self._at_start or self._random_state()
-        try:
-            with self._own_randomness():
-                batches = itertools.islice(self.loader, self.position, None)
-                batch = next(batches, _END)
-            while batch is not _END:
-                self.position += 1
+        loop, began_at = object(), self._done
+        with self._own_randomness():
+            batches = iter(self.loader)
+            if any(next(batches, _END) is _END for _ in range(began_at)):
+                raise ValueError(
+                    f"{began_at} batches of epoch {self.epoch} were done, but now the loader has "
+                    "fewer than that. Resume with the same data and the same batch size."
+                )
+            batch = next(batches, _END)
+        while batch is not _END:
+            random, self._loops[loop] = self._random, sys.exception()
+            try:
                 yield batch
-                with self._own_randomness():
-                    batch = next(batches, _END)
-        finally:
-            self.epoch, self.position, self._at_start = self.epoch + 1, 0, self._random
+            except GeneratorExit:
+                if loop in self._loops:
+                    del self._loops[loop]
+                    self._left_early = self._done > began_at  # Otherwise it was only a peek.
+                raise
+            if loop not in self._loops:
+                raise RuntimeError(
+                    "This loop cannot go on, because another loop, end_epoch or resume_job has "
+                    "moved the loader. To read the data on the side, loop over loader.loader."
+                )
+            self._done, self._loops, self._random = self._done + 1, {}, random
+            with self._own_randomness():
+                batch = next(batches, _END)
+        self.end_epoch()
+
+    def end_epoch(self) -> None:
+        """Drop the rest of this epoch, as after a `break`. Between two epochs it does nothing."""
+        if self._random or self._done:
+            self._go_to(self.epoch + 1, done=0, random=self._random)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"epoch": self.epoch, "position": self.position, "random": self._at_start}
+        state = {"epoch": self.epoch, "position": self.position, "random": self._at_start}
+        return state | {"settings": self._settings()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.epoch, self.position = state["epoch"], state["position"]
-        self._at_start = state["random"]
+        self._set_epoch(state["epoch"])
+        then, now = state.get("settings", {}), self._settings()
+        changes = [f"{k} was {v} and is {now.get(k)}" for k, v in then.items() if now.get(k) != v]
+        if changes and _is_finished(state):
+            state = restarted_epoch([state])
+        elif changes and state["position"]:
+            raise ValueError(
+                f"The loader was saved at step {state['position']} of epoch {state['epoch']}, "
+                f"but it has changed: {', '.join(changes)}. Going on would skip or repeat samples. "
+                "Finish this epoch with the old settings. Or, to start it again, leave the loader "
+                f"out of resume_job and set loader.epoch = {state['epoch']}."
+            )
+        self._go_to(state["epoch"], state["position"], state["random"])
+
+    def _settings(self) -> dict[str, Any]:
+        """What decides which samples the first batches of an epoch hold."""
+        settings = {}
+        for role, part in self._parts().items():
+            for name in ("batch_size", "shuffle", "seed", "num_replicas"):
+                if isinstance(value := getattr(part, name, None), int):
+                    settings[f"{role}.{name}"] = value
+        if not isinstance(self.loader, DataLoader):
+            return settings
+        if isinstance(self.loader.dataset, IterableDataset):
+            return settings | {"loader.num_workers": self.loader.num_workers}
+        for name, part in (("len(loader)", self.loader), ("len(dataset)", self.loader.dataset)):
+            with contextlib.suppress(TypeError, NotImplementedError):  # It need not have a length.
+                settings[name] = len(part)  # type: ignore[arg-type]
+        return settings | {"the sampler": type(self.loader.sampler).__name__}
+
+    def _set_epoch(self, epoch: int) -> None:
+        for part in self._parts().values():
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(epoch)
 
     @contextlib.contextmanager
     def _own_randomness(self) -> Iterator[None]:
@@ -88,11 +162,23 @@ class ResumableLoader(Generic[Batch]):
             generator.set_state(its_state)
 
     def _generators(self) -> list[torch.Generator]:
-        given = (getattr(part, "generator", None) for part in self._parts())
+        given = (getattr(part, "generator", None) for part in self._parts().values())
         return [generator for generator in given if isinstance(generator, torch.Generator)]
 
-    def _parts(self) -> list[Any]:
+    def _parts(self) -> dict[str, Any]:
         """The loader, and whatever in it may shuffle."""
-        batch_sampler = getattr(self.loader, "batch_sampler", None)
-        samplers = [getattr(owner, "sampler", None) for owner in (self.loader, batch_sampler)]
-        return [self.loader, getattr(self.loader, "dataset", None), batch_sampler, *samplers]
+        parts: dict[str, Any] = {"loader": self.loader}
+        for name in ("dataset", "batch_sampler", "sampler"):
+            parts[name] = getattr(self.loader, name, None)
+        return parts | {"batch_sampler.sampler": getattr(parts["batch_sampler"], "sampler", None)}
+
+
+def restarted_epoch(states: list[dict[str, Any]]) -> dict[str, Any]:
+    """The state at the start of the first epoch that some rank's saved loader had not finished."""
+    epoch = min(state["epoch"] + _is_finished(state) for state in states)
+    return {"epoch": epoch, "position": 0, "random": None}
+
+
+def _is_finished(state: dict[str, Any]) -> bool:
+    """Whether the state was saved in the last step of its epoch."""
+    return bool(state["position"] == state.get("settings", {}).get("len(loader)"))

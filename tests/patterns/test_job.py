@@ -196,13 +196,6 @@ def test_a_loader_goes_on_from_any_batch(make):
     on_ranks(program, 1, ignore=RUN_AGAIN)
 
 
-def test_leaving_the_loop_ends_the_epoch():
-    loader = p.ResumableLoader("abc")
-    for _ in loader:
-        break
-    assert (loader.epoch, len(loader), "".join(loader), loader.epoch) == (1, 3, "abc", 2)
-
-
 def test_persistent_workers_are_refused():
     with pytest.raises(ValueError, match="persistent_workers=False"):
         p.ResumableLoader(DataLoader([1], num_workers=1, persistent_workers=True))
