@@ -5,16 +5,13 @@ import os
 import pathlib
 import pickle
 import types
-import uuid
 import warnings
-from collections.abc import Callable
-from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import torch
 
-from . import sharded
+from . import files, sharded
 from .agreement import on_rank_zero
 from .transport import save_for_other_ranks
 from .world import Group, World
@@ -31,32 +28,27 @@ def save_checkpoint(state: Any, path: str | os.PathLike[str], group: Group = Non
     """Save rank zero's `state`. No rank returns before the whole file is there.
 
     Sharded tensors are saved whole, so every rank must pass its own shards, and rank zero needs
-    the memory for all of them. Warns if `load_checkpoint` will refuse the file.
+    the memory for all of them. A state that `load_checkpoint` would refuse never replaces a good
+    checkpoint: that raises a ValueError. Anywhere else it is saved with a warning.
     """
     state = sharded.joined_on_rank_zero(state, World(group))
 
     def write() -> str | None:
-        write_atomically(Path(path), lambda file: save_for_other_ranks(state, file))
-        return _why_unreadable(path)
+        with files.replacing(path) as file, files.writing_checksums():
+            save_for_other_ranks(state, file)
+            file.flush()
+            reason = _why_unreadable(file.name)
+            if reason and _is_worth_keeping(path):
+                raise ValueError(
+                    f"{path} was left as it is, because load_checkpoint would refuse the new "
+                    f"state: {reason}"
+                )
+        return reason
 
     if reason := on_rank_zero(write, group):
         warnings.warn(
             f"{path} is saved, but load_checkpoint will refuse it: {reason}", stacklevel=2
         )
-
-
-def write_atomically(target: Path, write: Callable[[IO[bytes]], object]) -> None:
-    """Write a temporary file and rename it, so that a crash leaves the previous file intact."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("wb") as file:
-            write(file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def load_checkpoint(
@@ -65,23 +57,35 @@ def load_checkpoint(
     """Read tensors and plain values, without running code, from a path that every rank can see.
 
     Tensors that were sharded come back sharded, unless `whole` is set or there is no process group.
+    A file that does not match its checksums raises a ValueError.
     No rank returns before all have read, so the next save cannot overtake a slow reader.
     """
     world = World(group)
     with world.together() as step:
-        state = _read(path)
+        with open(path, "rb") as file:
+            # Before PyTorch 1.6, torch.save wrote a bare pickle, which has no checksums.
+            if not file.peek(1).startswith(pickle.PROTO):
+                files.verify_checksums(file, path)
+            state = _read(file)
         step.mine = str(path)
     if step.everyones.count(step.mine) > 1:
         sharded.refuse_one_ranks_shards(state, path)
     return sharded.split_again(state, world, keep_whole=whole)
 
 
-def _read(path: str | os.PathLike[str], mmap: bool | None = None) -> Any:
+def _read(source: Any, mmap: bool = False) -> Any:
     # On exit, safe_globals removes all that it was given, so leave out what was already allowed.
     allowed = torch.serialization.get_safe_globals()
     with torch.serialization.safe_globals([kind for kind in _HARMLESS if kind not in allowed]):
         # To the CPU, or every rank would put its copy on the GPU of the rank that saved.
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+        return torch.load(source, map_location="cpu", weights_only=True, mmap=mmap)
+
+
+def _is_worth_keeping(path: str | os.PathLike[str]) -> bool:
+    try:
+        return os.path.exists(path) and not _why_unreadable(path)
+    except RuntimeError:  # It is in a format that we cannot judge.
+        return os.path.getsize(path) > 0
 
 
 def _why_unreadable(path: str | os.PathLike[str]) -> str | None:
