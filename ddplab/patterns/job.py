@@ -1,30 +1,31 @@
 """Saves and resumes a whole job: sharded models, optimizers, and each rank's own state.
 
-folder/latest                   the name of the last save that was finished
-folder/save-…/*.distcp          the tensors, written by torch.distributed.checkpoint
-folder/save-…/rank-N.pt         all else that rank N had, with a `Stored` for each tensor
+Each save is a folder. job_folder.py explains how saves are named, and who may replace them.
+
+    *.distcp, .metadata     the tensors, written by torch.distributed.checkpoint
+    rank-N.pt               all else that rank N had, with a `Stored` for each tensor
 """
 
 import os
 import shutil
-import uuid
 import warnings
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
-from . import random_state
+from . import files, random_state
 from .agreement import on_rank_zero
-from .checkpoint import write_atomically
+from .job_folder import last_save, this_run
 from .metric_base import Metric
-from .nested import leaves
-from .resumable import ResumableLoader
+from .nested import all_equal, leaves, replace
+from .resumable import ResumableLoader, restarted_epoch
 from .tensor_store import load_tensors, save_tensors
 from .world import Group, World
 
@@ -36,34 +37,27 @@ def save_job(parts: Mapping[str, Any], folder: str | os.PathLike[str], group: Gr
 
     A part is a model, an optimizer, a ResumableLoader, anything else with a `state_dict`, a
     torch.Generator or a plain value. The previous save is removed once this one is complete.
+
+    Raises a ValueError if the folder holds another job's save, or if another job is using it.
     """
     world = World(group)
     with world.together() as step:
         states = {name: _state_of(part) for name, part in parts.items()}
         step.mine = str(folder)
     world.require_same("the folder", step.everyones)
-    new = on_rank_zero(lambda: Path(folder, f"save-{uuid.uuid4().hex}"), group)
+    new = Path(folder, on_rank_zero(lambda: this_run.begin_save(Path(folder)), group))
     try:
         mine = {"ranks": world.size, "random": random_state.current_with_gpu()}
-        mine["parts"] = save_tensors(states, new, world)
-        with world.together():
-            write_atomically(new / f"rank-{world.rank}.pt", lambda file: torch.save(mine, file))
+        with files.writing_checksums():
+            mine["parts"] = save_tensors(states, new, world)
+            with world.together(), (new / f"rank-{world.rank}.pt").open("wb") as file:
+                index = _index_checksum(new) if world.rank == 0 else None
+                torch.save(mine | {"lineage": this_run.lineage, "index": index}, file)
+                files.flush(file)
+        on_rank_zero(lambda: this_run.finish_save(new), group)
     except ValueError:  # All ranks raise it, so none goes on to make this save the latest.
         shutil.rmtree(new, ignore_errors=True)
         raise
-    on_rank_zero(lambda: _make_latest(new), group)
-
-
-def _make_latest(new: Path) -> None:
-    old = _latest(new.parent)
-    write_atomically(new.parent / "latest", lambda file: file.write(new.name.encode()))
-    if old and old.parent == new.parent and old.name.startswith("save-"):
-        shutil.rmtree(old, ignore_errors=True)
-
-
-def _latest(folder: Path) -> Path | None:
-    pointer = folder / "latest"
-    return folder / pointer.read_text(encoding="utf-8").strip() if pointer.exists() else None
 
 
 def resume_job(
@@ -71,41 +65,100 @@ def resume_job(
 ) -> dict[str, Any]:
     """Load what `save_job` saved into `parts`, and restore the random state. Call it last thing.
 
+    `folder` is the folder that was given to `save_job`, or one `save-…` folder inside it.
     Returns all parts by name, with the saved plain values. If nothing has been saved yet, every
     rank raises FileNotFoundError. It unpickles, so resume only from folders that you trust.
     """
     world = World(group)
     with world.together() as step:
-        step.mine = saved = _latest(Path(folder))
+        saved = last_save(Path(folder).resolve())
+        step.mine = saved and saved.name  # Machines may mount the folder in different places.
     world.require_same("the last save", step.everyones)
     if saved is None:
         raise FileNotFoundError(f"No job has been saved in {folder}.")
     try:
         return _resume(parts, saved, world)
     except FileNotFoundError as error:  # To the caller, this would mean that nothing was saved.
-        raise ValueError(f"The save in {saved} is damaged. {error}") from None
+        raise ValueError(f"The save in {saved} is damaged or missing. {error}") from None
 
 
 def _resume(parts: Mapping[str, Any], saved: Path, world: World) -> dict[str, Any]:
     with world.together():
-        ranks = torch.load(saved / "rank-0.pt", "cpu", weights_only=False)["ranks"]
-        mine = torch.load(saved / f"rank-{world.rank % ranks}.pt", "cpu", weights_only=False)
+        first = _read_rank(saved, 0)
+        if first.get("index") not in (None, _index_checksum(saved)):
+            raise ValueError(f"{saved / '.metadata'} is damaged: it does not match its checksum.")
         live = {name: _state_of(part) for name, part in parts.items()}
-        _require_same_parts(live, mine["parts"])
+        ranks = first["ranks"]
+        if ranks == world.size:
+            mine = _read_rank(saved, world.rank)
+            states = _wanted(live, mine["parts"])
+        else:
+            by_rank = [_read_rank(saved, rank)["parts"] for rank in range(ranks)]
+            states = _resized(parts, live, by_rank, world)
 
-    states = load_tensors(mine["parts"], saved, world, live)
+    states = load_tensors(states, saved, world, live)
     with world.together():
         restored = {name: _restored(parts.get(name), state) for name, state in states.items()}
+    this_run.resumed(saved, first.get("lineage", set()))
     if ranks == world.size:
         random_state.restore(mine["random"])
     else:
         warnings.warn(
             f"The job was saved by {ranks} ranks and is resumed by {world.size}. Models and "
-            "optimizers are resharded, but the random state is not restored, and the rest of this "
-            "epoch may repeat or miss samples.",
+            "optimizers are resharded, but the random state is not restored, and an unfinished "
+            "epoch starts again from its first batch.",
             stacklevel=3,
         )
     return restored
+
+
+def _read_rank(saved: Path, rank: int) -> dict[str, Any]:
+    with (saved / f"rank-{rank}.pt").open("rb") as file:
+        files.verify_checksums(file, file.name)
+        return dict(torch.load(file, "cpu", weights_only=False, mmap=False))
+
+
+def _index_checksum(save: Path) -> int:
+    """DCP's index says where each tensor is stored. It is the one file without a checksum."""
+    return zlib.crc32((save / ".metadata").read_bytes())
+
+
+def _resized(
+    parts: Mapping[str, Any], live: dict[str, Any], by_rank: list[dict[str, Any]], world: World
+) -> dict[str, Any]:
+    """This rank's states, made from those that a different number of ranks saved."""
+    if any(theirs.keys() != by_rank[0].keys() for theirs in by_rank):
+        raise ValueError(f"The ranks saved different parts, so resume on {len(by_rank)} ranks.")
+    states = {}
+    for name, first in _wanted(live, by_rank[0]).items():
+        part, everyones = parts.get(name), [theirs[name] for theirs in by_rank]
+        if isinstance(part, torch.Generator):
+            states[name] = live[name]
+        elif isinstance(part, ResumableLoader):
+            states[name] = {"object": restarted_epoch([one["object"] for one in everyones])}
+        elif isinstance(part, nn.Module):
+            # Buffers, such as BatchNorm's statistics, are taken from rank 0, as DDP takes them.
+            has_weights = next(part.parameters(), None) is not None
+            buffers = dict(_unwrapped(part).named_buffers()) if has_weights else {}
+            shared = [{k: v for k, v in s["module"].items() if k not in buffers} for s in everyones]
+            _require_shared(name, shared)
+            shares = [one["metrics"] for one in everyones[world.rank :: world.size]]
+            states[name] = {"module": first["module"], "metric shares": shares}
+        elif name in parts or all_equal(everyones):
+            _require_shared(name, everyones)
+            states[name] = first
+        else:
+            warnings.warn(f"{name!r} differed between the ranks, and is not resumed.", stacklevel=4)
+    return states
+
+
+def _require_shared(name: str, everyones: list[Any]) -> None:
+    if not all_equal(everyones):
+        raise ValueError(
+            f"{name!r} differed between the {len(everyones)} ranks that saved it, so it "
+            f"cannot be divided among another number of ranks. Resume on {len(everyones)} ranks, "
+            f"or leave {name!r} out of the parts that you pass to resume_job."
+        )
 
 
 def _state_of(part: Any) -> dict[str, Any]:
@@ -131,17 +184,36 @@ def _state_of(part: Any) -> dict[str, Any]:
 
 def _restored(part: Any, state: dict[str, Any]) -> Any:
     if "value" in state:
-        return state["value"]
+        return _with_live_parameters(part, state["value"])
     if "module" in state:
         _unwrapped(part).load_state_dict(state["module"])
         for name, metric in _metrics(part).items():
-            metric.state, metric.problem = state["metrics"][name]
-            metric.to(metric.device)
+            shares = state["metric shares"] if "metric shares" in state else [state["metrics"]]
+            metric.load_states([share[name] for share in shares])
     elif "generator" in state:
         part.set_state(state["generator"])
     else:
         part.load_state_dict(state["object"])
     return part
+
+
+def _with_live_parameters(live: Any, saved: Any) -> Any:
+    """Copy saved values into the trainable tensors of `live`, since an optimizer holds those."""
+    trainable = {
+        path: tensor
+        for path, tensor in leaves(live, Tensor).items()
+        if isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
+    }
+    values = leaves(saved, Tensor)
+    for path, tensor in trainable.items():
+        if path not in values or values[path].shape != tensor.shape:
+            raise ValueError(
+                f"a parameter has the shape {list(tensor.shape)}, but no tensor of that shape was "
+                "saved in its place."
+            )
+        with torch.no_grad():
+            tensor.copy_(values[path])
+    return replace(saved, Tensor, lambda tensor, path: trainable.get(path, tensor))
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
@@ -153,8 +225,8 @@ def _metrics(model: nn.Module) -> dict[str, Metric]:
     return {name: m for name, m in _unwrapped(model).named_modules() if isinstance(m, Metric)}
 
 
-def _require_same_parts(live: dict[str, Any], saved: dict[str, Any]) -> None:
-    """Raise if a part was not saved, or was of another kind: the job would not resume exactly.
+def _wanted(live: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+    """The saved states to load. Raises if a part was not saved, or was of another kind.
 
     A saved part that the caller has left out is dropped with a warning, unless it is a plain value.
     """
@@ -164,5 +236,4 @@ def _require_same_parts(live: dict[str, Any], saved: dict[str, Any]) -> None:
         raise ValueError(f"{changed} were another kind of thing when they were saved.")
     if forgotten := [name for name in saved.keys() - live.keys() if "value" not in saved[name]]:
         warnings.warn(f"{sorted(forgotten)} were saved, but are not resumed.", stacklevel=4)
-        for name in forgotten:
-            del saved[name]
+    return {name: state for name, state in saved.items() if name not in forgotten}

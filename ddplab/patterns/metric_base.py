@@ -1,5 +1,6 @@
 """What all metrics share: local updates, a state that is safe in a model, one global compute."""
 
+import functools
 import math
 import warnings
 from collections.abc import Callable
@@ -57,6 +58,23 @@ class Metric(nn.Module):
         """The value over all ranks' data since `reset`, the same on every rank."""
         return self._here(self.result(self._checked_world()))
 
+    def load_states(self, saved: list[tuple[Any, str | None]]) -> None:
+        """Take over the `(state, problem)` of any number of ranks, for `resume_job`.
+
+        When 3 ranks are resumed on 2, rank 0 takes over two states. When 2 are resumed on 3, rank 2
+        gets none. Either way, each saved sample is still counted exactly once.
+        """
+        states = [state for state, _ in saved] or [self.empty()]
+        # Our own metrics sum or concatenate the ranks' states. Yours might take their maximum.
+        if len(states) > 1 and not type(self).result.__module__.startswith(f"{__package__}."):
+            raise ValueError(
+                f"resume_job does not know how {type(self).__name__} combines the states of "
+                "several ranks. Resume on at least as many ranks as saved the job, or leave this "
+                "metric out of the parts."
+            )
+        self.state = functools.reduce(_added, self._here(states))
+        self.problem = next((problem for _, problem in saved if problem), None)
+
     def undefined(self, reason: str) -> Tensor:
         warnings.warn(f"{type(self).__name__} is NaN: {reason}.", stacklevel=4)
         return torch.tensor(math.nan, dtype=torch.float64)
@@ -88,6 +106,11 @@ class Metric(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"group": name_of(self.group)}
+
+
+def _added(a: Any, b: Any) -> Any:
+    """Two states as one: tensors are summed, and lists of batches are concatenated."""
+    return {key: _added(a[key], b[key]) for key in a} if isinstance(a, dict) else a + b
 
 
 def paired(a: Tensor, b: Tensor, names: str) -> tuple[Tensor, Tensor]:

@@ -1,8 +1,11 @@
 """Tensors that sit in dicts, lists and tuples."""
 
 import copy
+import pickle
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 Kinds = type | tuple[type, ...]
 
@@ -31,3 +34,16 @@ def leaves(data: Any, kind: Kinds, path: str = "data") -> dict[str, Any]:
         for key, part in data.items() if isinstance(data, dict) else enumerate(data):
             found |= leaves(part, kind, f"{path}[{key!r}]")
     return found
+
+
+def all_equal(values: list[Any]) -> bool:
+    """Like ==, but it also works for arrays, for NaN, and for objects that do not define ==."""
+
+    def equal(a: Any, b: Any) -> bool:
+        if isinstance(a, dict) and isinstance(b, dict):
+            return a.keys() == b.keys() and all(equal(a[key], b[key]) for key in a)
+        if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+            return len(a) == len(b) and all(map(equal, a, b))
+        return pickle.dumps(a) == pickle.dumps(b) or np.array_equal(a, b)
+
+    return all(equal(values[0], other) for other in values[1:])

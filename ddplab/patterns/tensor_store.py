@@ -7,6 +7,7 @@ hashes, and those that differ get keys of their own.
 """
 
 import hashlib
+import io
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import files
 from .errors import Problem
 from .nested import leaves, replace
 from .transport import as_bytes, is_dtensor
@@ -61,10 +63,22 @@ def _identity(tensor: Any) -> object:
 def load_tensors(state: Any, folder: Path, world: World, live: Any) -> Any:
     """`state` with its tensors back. DTensors go on the meshes of those in `live`."""
     with world.together():
+        _verify_my_share(folder, world)
         meshes = {t.device_mesh for t in leaves(live, Tensor).values() if is_dtensor(t)}
         tensors = {one.key: _empty(one, meshes) for one in leaves(state, Stored).values()}
     _call_dcp("load", tensors, folder, world)
     return replace(state, Stored, lambda stored, _: tensors[stored.key])
+
+
+def _verify_my_share(folder: Path, world: World) -> None:
+    """DCP writes each shard with torch.save, so each has a checksum. The ranks share the work."""
+    from torch.distributed.checkpoint import FileSystemReader
+
+    shards = list(FileSystemReader(folder).read_metadata().storage_data.values())
+    for shard in shards[world.rank :: world.size]:
+        with (folder / shard.relative_path).open("rb") as file:
+            file.seek(shard.offset)
+            files.verify_checksums(io.BytesIO(file.read(shard.length)), file.name)
 
 
 def _empty(stored: Stored, meshes: set[Any]) -> Tensor:
