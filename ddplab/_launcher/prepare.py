@@ -2,10 +2,8 @@
 
 import importlib.util
 import inspect
-import linecache
 import os
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
@@ -13,6 +11,7 @@ from typing import Any
 
 from ddplab._launcher import pickling
 from ddplab._launcher.job import Job, Options
+from ddplab._launcher.notebook.source import cells
 from ddplab._record.sources import Sources
 from ddplab._trace.user_files import PACKAGE
 
@@ -34,7 +33,7 @@ def function_job(
     labels = labels or {name: function, **_name_arguments(function, name, args)}
     data, shipped = pickling.pack(function, args, labels)
 
-    sources = _cells()
+    sources = cells()
     sources.libraries = options.libraries
     code = getattr(inspect.unwrap(pickling.underlying(inspect.unwrap(function))), "__code__", None)
     file = getattr(code, "co_filename", PACKAGE)
@@ -59,25 +58,6 @@ def _name_arguments(
             "Its first parameter gets the rank, and the others come from args."
         ) from None
     return dict(bound.arguments)
-
-
-def _cells() -> Sources:
-    """The source of notebook cells and the like: the entries of linecache that have no mtime."""
-    entries = [(file, entry) for file, entry in list(linecache.cache.items()) if len(entry) == 4]
-    cells = {file: entry[2] for file, entry in entries if entry[1] is None}
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    named = {file: shell.compile.format_code_name(file) for file in cells} if shell else {}
-    return Sources(cells, _told_apart({file: name[1] for file, name in named.items() if name}))
-
-
-def _told_apart(names: dict[str, str]) -> dict[str, str]:
-    """Cells that run without history, as under nbval, share a number. The newest keeps it."""
-    counts: Counter[str] = Counter()
-    distinct = {}
-    for file, name in reversed(names.items()):
-        counts[name] += 1
-        distinct[file] = name if counts[name] == 1 else f"{name} ({counts[name]})"
-    return distinct
 
 
 def script_job(argv: Sequence[str], is_module: bool, options: Options) -> Job:

@@ -16,6 +16,7 @@ from ddplab._api.run import Run, RunError, report_of
 from ddplab._launcher.job import Options
 from ddplab._launcher.notebook import escapes
 from ddplab._launcher.notebook.cell import Cell, Ending, LeftBehind
+from ddplab._launcher.notebook.source import add_running_cell
 from ddplab._magic import values, variables
 from ddplab.show import notebook
 
@@ -147,8 +148,7 @@ def _launch(shell: Any, source: str, given: argparse.Namespace) -> tuple[Cell, R
     options = Options(**theirs, faults=faults, link=link)
     # An empty line in place of the magic's, so that numbers match the editor's.
     python = escapes.translate("\n" + source)
-    # The running cell's N of In[N]. IPython versions differ on when they count up.
-    file = shell.compile.cache(python.source, len(shell.history_manager.input_hist_raw) - 1)
+    file = add_running_cell(shell, python.source)
     cell = Cell.compile(python, file, shell.user_ns, given.keep)
     if not given.compare:
         return cell, launching.run_cell(cell, options)

@@ -30,9 +30,13 @@ def install(folder: Folder, rank: int) -> None:
             _publish(folder, rank, bundle(value if raw else _formatter()(value)[0]))
         return sys.modules["IPython.display"].DisplayHandle() if display_id else None
 
+    def replace_display(module: Any) -> None:
+        if "display" in vars(module):  # Which modules have it depends on IPython's version.
+            module.display = display
+
     vars(builtins)["display"] = display
-    for name in ("IPython.core.display_functions", "IPython.display"):
-        after_import(name, lambda module: setattr(module, "display", display))
+    for name in ("IPython.core.display", "IPython.core.display_functions", "IPython.display"):
+        after_import(name, replace_display)
     after_import("tqdm.notebook", _draw_bars_as_text)
 
 
