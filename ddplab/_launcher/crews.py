@@ -4,12 +4,13 @@ A launch has one crew that ddplab starts, and one more each time that a script s
 """
 
 import contextlib
+import time
 from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 
-from ddplab._launcher import stacks, system
+from ddplab._launcher import processes, stacks, system
 from ddplab._launcher.job import Folder, Job, Plan
 from ddplab._launcher.referee import Referee
 from ddplab._launcher.stillness import Stillness
@@ -18,6 +19,7 @@ from ddplab._trace.files import EventReader
 from ddplab._trace.trace import Trace
 
 _MOST_AT_ONCE = 1 << 20  # bytes of a rank's output
+_TO_LEARN_THE_CODE = 5.0  # seconds from the end of a script's rank until we give up on its code
 
 
 class Crew:
@@ -100,17 +102,30 @@ class SpawnedCrew(Crew):
         self.is_released = False
         self.outputs = [""] * self.plan.size  # by rank number, over all crews of the launch
         self._on_output = on_output
+        self._ended_at: dict[int, float] = {}
         self._told = {(rank, stream): 0 for rank in range(self.plan.size) for stream in (0, 1)}
 
     def read(self) -> bool:
         for rank, state in enumerate(self.trace.ranks):
             if rank not in self.pids and (words := _words(self.folder.pid(rank))):
                 self.pids[rank] = int(words[0])
-            if not state.is_over and (words := _words(self.folder.exit(rank))):
-                self.exits.append((rank, int(words[0]), float(words[1])))
+            if not state.is_over and rank in self.pids:
+                self._look_for_exit(rank)
         has_news = super().read()
         self.relay_output()
         return has_news
+
+    def _look_for_exit(self, rank: int) -> None:
+        if words := _words(self.folder.exit(rank)):
+            self.exits.append((rank, int(words[0]), float(words[1])))
+        elif processes.has_ended(self.pids[rank]) and not self.is_behind:
+            now = time.monotonic()
+            if now - self._ended_at.setdefault(rank, now) > _TO_LEARN_THE_CODE:
+                raise RuntimeError(
+                    f"Rank {rank} has exited, but ddplab could not learn its exit code, so it "
+                    "cannot tell whether the rank succeeded. Make the script wait for each rank "
+                    "that it starts with `Process.join()`."
+                )
 
     def relay_output(self) -> None:
         for (rank, stream), told in self._told.items():

@@ -5,18 +5,20 @@ launching process.
 """
 
 import _thread
+import contextlib
 import functools
 import inspect
 import multiprocessing.connection
 import os
 import time
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Any
 
 import msgspec
 import torch.distributed as dist
 
-from ddplab._launcher import rendezvous, spawned
+from ddplab._launcher import processes, rendezvous, spawned
 from ddplab._launcher.holding import Holding
 from ddplab._launcher.job import MOST_RANKS, CannotFollowError, Folder, Job, Plan
 from ddplab._launcher.starting_signs import is_a_launch, makes_a_group
@@ -35,7 +37,7 @@ class Starter:
         self._pid = os.getpid()
         self._has_taken_over = False
         self._crews = self._size = 0
-        self._crew: list[BaseProcess] = []  # the processes of the latest crew
+        self._crew: dict[BaseProcess, _Exit] = {}  # the processes of the latest crew
         self._is_spawning = False
         spawned.inherited[:] = [(job, recorder)]
         self._patch_spawn()
@@ -104,14 +106,13 @@ class Starter:
                 original(process)
             finally:
                 spawned.seat.clear()
-            self._crew.append(process)
             crew.pid(seat.rank).write_text(f"{process.pid}\n")
-            _thread.start_new_thread(_write_exit, (process, process.sentinel, seat))
+            self._crew[process] = _Exit(process, crew.exit(seat.rank))
 
         # Once one rank has died, spawn ends the others. We need to see where they are first.
         @patch("multiprocessing.process:BaseProcess.terminate")
         def terminate(original: Any, process: BaseProcess) -> None:
-            if not (process in self._crew and any(map(_exit_code, self._crew))):
+            if not (process in self._crew and any(one.poll() for one in self._crew.values())):
                 original(process)
 
     def _is_a_rank(self, process: BaseProcess) -> bool:
@@ -133,7 +134,7 @@ class Starter:
         if not 1 <= size <= MOST_RANKS:
             advice = " If it counts the GPUs, add --cpu." if size < 1 else ""
             raise CannotFollowError(f"but {size} of them, and not 1 to {MOST_RANKS}.{advice}")
-        self._crews, self._size, self._crew = self._crews + 1, size, []
+        self._crews, self._size, self._crew = self._crews + 1, size, {}
         draft = Folder(self._folder.path / "draft")
         draft.path.mkdir()
         draft.plan.write_bytes(msgspec.json.encode(Plan(size, self._job.sources.here())))
@@ -147,16 +148,33 @@ class Starter:
         draft.path.rename(self._folder.crew(self._crews).path)
 
 
-def _write_exit(process: BaseProcess, sentinel: int, seat: spawned.Seat) -> None:
-    multiprocessing.connection.wait([sentinel])
-    when = time.time()
-    time.sleep(_TO_BE_REAPED)
-    if (code := _exit_code(process)) is not None:
-        seat.crew.exit(seat.rank).write_text(f"{code} {when}\n")
+class _Exit:
+    """Writes a rank's exit code to a file, since only the rank's parent can learn that code.
 
+    The script may call `join()` and then close the `Process`, or exit at once. So we stand in front
+    of the `poll` method through which multiprocessing collects the code, and write the file before
+    the script goes on. The script may also never ask, because it is waiting for another rank. So a
+    thread calls `poll` too, once the rank has ended.
+    """
 
-def _exit_code(process: BaseProcess) -> int | None:
-    try:
-        return process.exitcode
-    except ValueError:  # The script has closed it.
-        return None
+    def __init__(self, process: Any, file: Path) -> None:
+        self._file = file
+        self._ended_at: float | None = None
+        handle = process._popen  # noqa: SLF001
+        self._poll, handle.poll = handle.poll, self.poll
+        _thread.start_new_thread(self._watch, (process.pid, process.sentinel))
+
+    def poll(self, *args: Any) -> int | None:
+        code: int | None = self._poll(*args)
+        if code is not None:
+            with contextlib.suppress(OSError), self._file.open("x") as file:  # only the first time
+                file.write(f"{code} {self._ended_at or time.time()}\n")
+        return code
+
+    def _watch(self, pid: int, sentinel: int) -> None:
+        # The sentinel is quicker, but a child of the rank may keep it open after the rank's end.
+        while not (processes.has_ended(pid) or multiprocessing.connection.wait([sentinel], 0.1)):
+            pass
+        self._ended_at = time.time()
+        time.sleep(_TO_BE_REAPED)
+        self.poll()

@@ -80,6 +80,50 @@ def test_what_cannot_be_followed_gets_a_clear_error(run, start, said):
     assert (done.returncode, report) == (2, None) and said in done.stderr, done.stderr
 
 
+LEAVING = """
+    import multiprocessing, os, signal, time, torch, torch.distributed as dist
+
+    def work(rank):
+        dist.init_process_group("gloo", "tcp://127.0.0.1:1", rank=rank, world_size=2)
+        dist.all_reduce(torch.ones(1))
+        both_are_done.wait()
+        if rank == 1:
+            {ending}
+        os._exit(0)
+
+    def join_and_close():
+        for rank in ranks:
+            rank.join()
+            rank.close()
+
+    context = multiprocessing.get_context("fork")
+    both_are_done = context.Barrier(2)
+    ranks = [context.Process(target=work, args=(rank,)) for rank in range(2)]
+    for rank in ranks:
+        rank.start()
+    {afterwards}
+"""
+KILL = "os.kill(os.getpid(), signal.SIGKILL)"
+
+
+@pytest.mark.parametrize(
+    ("ending", "afterwards", "said"),
+    [
+        ("pass", "join_and_close()", "OK"),
+        ("pass", "join_and_close(); os._exit(0)", "OK"),
+        ("os._exit(3)", "join_and_close()", "rank 1 exited with status 3"),
+        (KILL, "join_and_close()", "rank 1 was killed by SIGKILL"),
+        (f"os.fork() or time.sleep(600); {KILL}", "ranks.clear()", "rank 1 was killed by SIGKILL"),
+        ("pass", "os.wait(); os.wait()", "could not learn its exit code"),
+    ],
+    ids=["closed", "script exits", "code 3", "killed", "leaves a child", "os.wait"],
+)
+def test_the_run_ends_however_the_ranks_exit(run, ending, afterwards, said):
+    # The deadline only keeps a broken launcher from hanging the test.
+    done, _ = run(LEAVING.format(ending=ending, afterwards=afterwards), "--deadline", "60")
+    assert said in done.stdout + done.stderr and (done.returncode == 0) == (said == "OK")
+
+
 def test_ranks_may_form_two_worlds_on_two_ports(run):
     source = """
         import torch, torch.distributed as dist
