@@ -23,6 +23,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks
 import ddplab
 from benchmarks.measure import heading, row, seconds
 from ddplab._record import calls, checksums, patching
+from ddplab.course.workspace import on_loopback
 
 
 @contextlib.contextmanager
@@ -109,10 +110,10 @@ def checksum_step(rank: int) -> float:
 def under_record(name: str, ranks: int) -> Cost:
     """Run one of the functions above under torchrun and `ddplab record`."""
     with tempfile.TemporaryDirectory() as folder:
-        torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        torchrun = ["-m", "torch.distributed.run", "--standalone"]
         record = ["-m", "ddplab", "record", folder, "-m", "benchmarks.recording", name]
         command = [sys.executable, *torchrun, f"--nproc-per-node={ranks}", *record]
-        done = subprocess.run(command, capture_output=True, check=True)
+        done = subprocess.run(command, capture_output=True, check=True, env=on_loopback())
     return Cost(*json.loads(done.stdout))
 
 

@@ -31,9 +31,10 @@ COMMANDS = {
 
 @functools.cache
 def outcomes() -> dict[str, subprocess.CompletedProcess[str]]:
-    """All run in one folder, in order. torchrun is told to take a free port on loopback."""
-    local = "PET_STANDALONE=1 PET_LOCAL_ADDR=127.0.0.1"
+    """All run in one folder, in order. PET_STANDALONE makes torchrun choose a free port."""
     with tempfile.TemporaryDirectory() as folder:
         shutil.copytree(Path(__file__).with_name("scripts"), folder, dirs_exist_ok=True)
         with contextlib.chdir(folder):
-            return {name: course.shell(f"{local} {c.line}") for name, c in COMMANDS.items()}
+            return {
+                name: course.shell(f"PET_STANDALONE=1 {c.line}") for name, c in COMMANDS.items()
+            }

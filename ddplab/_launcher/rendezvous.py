@@ -25,8 +25,7 @@ def set_up(folder: Folder, rank: int, world_size: int) -> None:
     port = _serve(folder) if rank == 0 else _await_port(folder)
     os.environ.update(torchruns_variables(folder, rank, world_size))
     os.environ.update(WORLD_SIZE=str(world_size), MASTER_ADDR=HOST, MASTER_PORT=str(port))
-    if interface := system.loopback_interface():
-        os.environ.update({f"{name}_SOCKET_IFNAME": interface for name in ("GLOO", "NCCL", "TP")})
+    os.environ.update(system.loopback_variables())
     use_our_store(folder, "ddplab", all_meet_first=True)
 
 

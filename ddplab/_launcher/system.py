@@ -50,6 +50,13 @@ def loopback_interface() -> str | None:
     return next((name for name in ("lo", "lo0") if name in names), None)
 
 
+def loopback_variables() -> dict[str, str]:
+    """The environment variables that keep gloo, NCCL and RPC on the loopback interface."""
+    interface = loopback_interface()
+    backends = ("GLOO", "NCCL", "TP")
+    return {f"{backend}_SOCKET_IFNAME": interface for backend in backends} if interface else {}
+
+
 def adopt_orphans() -> None:
     """Become the parent of whatever a dead rank leaves behind, so that we can find it."""
     if IS_LINUX:

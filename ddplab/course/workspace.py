@@ -12,7 +12,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from unittest import mock
 
@@ -20,6 +20,7 @@ import psutil
 
 from ddplab._launcher import system
 from ddplab._launcher.leftovers import rank_processes
+from ddplab._record import startup
 from ddplab.course import journal
 
 _PROGRAMS = {"python": [], "torchrun": ["-m", "torch.distributed.run"], "ddplab": ["-m", "ddplab"]}
@@ -62,7 +63,7 @@ def rendezvous() -> Iterator[str]:
     Ranks that are still running when the block ends are killed.
     """
     before = set(multiprocessing.active_children())
-    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, _on_loopback()):
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, on_loopback()):
         try:
             yield (Path(folder) / "store").as_uri()
         finally:
@@ -71,15 +72,22 @@ def rendezvous() -> Iterator[str]:
                 rank.join()
 
 
-def _on_loopback() -> dict[str, str]:
-    name = system.loopback_interface()
-    return {"GLOO_SOCKET_IFNAME": name} if name else {}
+def on_loopback(environment: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """An environment in which the ranks and their store accept no connection from the network.
+
+    The backends have variables for this. The store has none, so each new interpreter imports
+    `ddplab_loopback` from the `startup` folder.
+    """
+    path = filter(None, [os.path.dirname(startup.__file__), environment.get("PYTHONPATH")])
+    for_the_store = {"DDPLAB_LOOPBACK": "1", "PYTHONPATH": os.pathsep.join(path)}
+    return {**environment, **system.loopback_variables(), **for_the_store}
 
 
 def shell(command: str) -> "subprocess.CompletedProcess[str]":
     """Run `python`, `torchrun` or `ddplab`, from this kernel's environment. Keeps the output.
 
-    As in a terminal, variables may be set in front: `NAME=value python job.py`.
+    As in a terminal, variables may be set in front: `NAME=value python job.py`. Unlike in a
+    terminal, the ranks and their store listen on the loopback interface only.
     """
     words, variables = shlex.split(command), {}
     while words and _ASSIGNMENT.match(words[0]):
@@ -87,9 +95,10 @@ def shell(command: str) -> "subprocess.CompletedProcess[str]":
     program, *args = words or [""]
     if program not in _PROGRAMS:
         raise ValueError(f"The command must start with one of {list(_PROGRAMS)}.")
+    environment = {**os.environ, "PYTHONIOENCODING": "utf-8", **variables}
     with subprocess.Popen(
         [sys.executable, *_PROGRAMS[program], *args],
-        env={**os.environ, **_on_loopback(), "PYTHONIOENCODING": "utf-8", **variables},
+        env=on_loopback(environment),
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         encoding="utf-8",

@@ -10,6 +10,7 @@ from click.testing import CliRunner
 
 import ddplab
 from ddplab._cli import main
+from ddplab.course.workspace import on_loopback
 from tests.helpers import free_port, python, record, wait_until, write
 
 HANGS = """
@@ -42,6 +43,7 @@ def recording(tmp_path_factory):
                 *program,
             ],
             cwd=folder,
+            env=on_loopback(),
             stderr=subprocess.DEVNULL,
         )
         for n in range(2)

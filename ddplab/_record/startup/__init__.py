@@ -1,1 +1,1 @@
-"""`ddplab record` puts this folder on PYTHONPATH, so that every new interpreter finds it."""
+"""`ddplab record` and `course.shell` put this folder on the PYTHONPATH of what they start."""

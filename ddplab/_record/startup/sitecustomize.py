@@ -1,4 +1,4 @@
-"""Python runs this at start-up: in the recorded script, and in any rank that the script starts."""
+"""Python runs this at start-up, in every interpreter that has this folder on its PYTHONPATH."""
 
 import importlib
 import importlib.util
@@ -14,8 +14,11 @@ def _record(_: object) -> None:
 
 
 if __name__ == "sitecustomize":
+    _after_import = importlib.import_module("ddplab_imports").after_import
+    if "DDPLAB_LOOPBACK" in os.environ:
+        _after_import("torch.distributed", importlib.import_module("ddplab_loopback").install)
     if "DDPLAB_RECORD" in os.environ:
-        importlib.import_module("ddplab_imports").after_import("torch", _record)
+        _after_import("torch", _record)
     if os.environ.pop("DDPLAB_RECORD_IS_FIRST", None):  # and not in the processes that it starts
         _folder = Path(os.environ["DDPLAB_RECORD"])
         importlib.import_module("ddplab_unrecorded").warn_at_exit(_folder)
