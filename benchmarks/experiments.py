@@ -3,6 +3,7 @@
 import math
 import time
 from statistics import median
+from unittest import mock
 
 import psutil
 import torch
@@ -13,7 +14,7 @@ import ddplab
 from benchmarks.launcher import reduce_once, spawn
 from benchmarks.measure import heading, row, seconds, spread
 from ddplab import patterns
-from ddplab._launcher import standby
+from ddplab._launcher import standby, system
 
 LINK = ddplab.Link(bandwidth=20e6, latency=0.01)  # lesson 02's
 WAYS = ("naive", "tree", "ring")
@@ -31,7 +32,9 @@ def pause() -> None:
         time.sleep(1)
 
 
+@mock.patch.object(system, "CAN_FORK", False)
 def after_a_pause() -> None:
+    """Only a system that cannot fork has standbys, so we simulate one."""
     ours, theirs, pauses = [], [], []
     ddplab.launch(reduce_once, 4, fresh=True)
     for _ in range(5):

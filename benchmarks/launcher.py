@@ -3,13 +3,11 @@
 An argument gives the ranks for the million calls. One takes a minute, and two take ten.
 """
 
-import os
 import sys
 import tempfile
 import time
 from pathlib import Path
 from statistics import median
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -40,10 +38,9 @@ def launches() -> None:
     for _ in range(5):
         theirs.append(seconds(spawn))
         ours += [seconds(warm) for _ in range(5)]
-    with mock.patch.dict(os.environ, DDPLAB_STANDBY="0"):
-        fresh = [seconds(lambda: ddplab.launch(reduce_once, 4, fresh=True)) for _ in range(3)]
+    fresh = [seconds(lambda: ddplab.launch(reduce_once, 4, fresh=True)) for _ in range(3)]
     row("mp.spawn, 4 ranks", spread(theirs))
-    row("fresh launch, 4 ranks, without standbys", spread(fresh))
+    row("fresh launch, 4 ranks", spread(fresh))
     row("warm launch, 4 ranks", spread(ours))
     ratio = median(theirs) / median(ours)
     row("mp.spawn / warm", f"{ratio:.0f}×", "at least 30×", ratio >= 30)

@@ -24,6 +24,7 @@ from jupyter_client.manager import run_kernel
 import ddplab
 from benchmarks.experiments import pause
 from benchmarks.measure import heading, row
+from ddplab._launcher import system
 
 VERDICTS = {
     "clean": ("ok", []),
@@ -89,6 +90,8 @@ def many(count: int, kinds: list[str], seed: int) -> str:
     """This runs inside a kernel."""
     chance, wrong = random.Random(seed), Counter[str]()
     get_ipython().display_pub.publish = lambda *_, **__: None  # noqa: F821 (a thousand pictures)
+    if os.environ.get("DDPLAB_FRESH"):
+        system.CAN_FORK = False  # Only a system that cannot fork has standbys.
     for kind in kinds:
         is_right(kind, chance)
     before = usage()

@@ -17,7 +17,6 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # A shell starts background jobs with Ctrl-C ignored, and the tests of interrupts need it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-os.environ["DDPLAB_STANDBY"] = "0"  # Only their own tests have them: they would count as ghosts.
 
 
 def pytest_runtest_setup(item):

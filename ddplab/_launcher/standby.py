@@ -1,4 +1,8 @@
-"""Where ranks cannot be forked, a keeper and a few interpreters are started between launches."""
+"""Where ranks cannot be forked, a keeper and a few interpreters are started between launches.
+
+These standbys hold about 1 GB. That is worth it only where every launch would otherwise wait for
+`import torch`. Where we can fork, a fresh launch is the exception, so there are no standbys.
+"""
 
 import atexit
 import os
@@ -6,7 +10,7 @@ import sys
 import threading
 from typing import NamedTuple
 
-from ddplab._launcher import preload
+from ddplab._launcher import preload, system
 from ddplab._launcher.channel import Channel
 from ddplab._launcher.job import Job, environment
 from ddplab._launcher.spares import StandBy
@@ -27,6 +31,8 @@ _waiting: list[_Waiting] = []  # one at most
 
 def warm_up() -> None:
     """Start a standby keeper in the background, unless one that is up to date is waiting."""
+    if system.CAN_FORK:
+        return
     with _lock:
         _drop_if_outdated()
         if not _waiting and os.environ.get("DDPLAB_STANDBY") != "0":

@@ -1,4 +1,4 @@
-"""Interpreters that are started between fresh launches."""
+"""Interpreters that are started between launches, on a system that cannot fork."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import ddplab
-from ddplab._launcher import prepare, standby
+from ddplab._launcher import prepare, standby, system
 from ddplab._launcher.channel import Channel
 from ddplab._launcher.job import Options
 from tests.helpers import is_alive, wait_until, write
@@ -33,7 +33,7 @@ def await_standbys(owner, count):
 @pytest.fixture
 def start(no_ghosts, monkeypatch):
     """Starts two, and returns their processes."""
-    monkeypatch.setenv("DDPLAB_STANDBY", "1")
+    monkeypatch.setattr(system, "CAN_FORK", False)
     monkeypatch.setattr(standby, "_INTERPRETERS", 2)
 
     def start():
@@ -46,6 +46,24 @@ def start(no_ghosts, monkeypatch):
 
 def pids(size, fn=lambda rank: os.getpid()):
     return ddplab.launch(fn, size, fresh=True).results
+
+
+@pytest.mark.parametrize(
+    ("can_fork", "variables"),
+    [(True, {}), (True, {"DDPLAB_FRESH": "1"}), (False, {"DDPLAB_STANDBY": "0"})],
+    ids=["where we can fork", "with DDPLAB_FRESH", "when switched off"],
+)
+def test_a_fresh_launch_leaves_no_process(no_ghosts, monkeypatch, can_fork, variables):
+    monkeypatch.setattr(system, "CAN_FORK", can_fork)
+    monkeypatch.delenv("DDPLAB_STANDBY", raising=False)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    before = set(family(psutil.Process()))
+    try:
+        pids(1)
+        assert [p for p in set(family(psutil.Process())) - before if is_alive(p.pid)] == []
+    finally:
+        standby.drop()
 
 
 def test_a_launch_takes_them_adds_what_is_missing_and_is_followed_by_new_ones(start):
@@ -85,9 +103,11 @@ def test_they_end_when_they_have_been_idle_for_long(start, monkeypatch):
 
 @pytest.mark.parametrize("victim", ["owner", "keeper", "nobody"])
 def test_they_do_not_outlive_their_owner_or_their_keeper(no_ghosts, victim):
-    code = "from ddplab._launcher import standby; standby.warm_up(); input()"
-    environ = os.environ | {"DDPLAB_STANDBY": "1"}
-    with psutil.Popen([sys.executable, "-c", code], env=environ, stdin=-1) as owner:
+    code = (
+        "from ddplab._launcher import standby, system; "
+        "system.CAN_FORK = False; standby.warm_up(); input()"
+    )
+    with psutil.Popen([sys.executable, "-c", code], stdin=-1) as owner:
         keeper = await_standbys(owner, 4)[0].parent()
         everyone = [process.pid for process in family(owner)]
         if victim == "nobody":
