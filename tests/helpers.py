@@ -10,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+import pytest
 
 from ddplab._launcher.system import loopback_interface
 from ddplab.show import html
@@ -22,6 +23,15 @@ def wait_until(condition, seconds=60):
         assert time.monotonic() < end, "the condition never came true"
         time.sleep(0.02)
     return value
+
+
+def sampled(cases, quick=(), slow=()):
+    """Cases for parametrize. Those that are neither in `quick` nor in `slow` are exhaustive."""
+    marks = dict.fromkeys(slow, pytest.mark.slow) | dict.fromkeys(quick, ())
+    return [
+        pytest.param(case, marks=marks.get(case, pytest.mark.exhaustive), id=str(case))
+        for case in cases
+    ]
 
 
 def free_port():

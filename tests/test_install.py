@@ -1,7 +1,7 @@
 """From a wheel or a git URL, in a clean environment outside the checkout, to a lesson that passes.
 
-By default, the wheel, the start page and one lesson. `make test-wheel` does both routes, with the
-whole course.
+CI installs the wheel, and runs the start page and one lesson. `make test-all` also runs the whole
+course after each of the two ways to install.
 """
 
 import os
@@ -13,15 +13,17 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-IS_FULL = os.environ.get("DDPLAB_TEST_INSTALL") == "all"
-pytestmark = pytest.mark.skipif(
-    not (IS_FULL or os.environ.get("CI")),
-    reason="installs torch again: CI does, or make test-wheel",
+
+
+@pytest.mark.parametrize(
+    ("route", "is_whole"),
+    [
+        pytest.param("wheel", False, marks=pytest.mark.slow),
+        pytest.param("wheel", True, marks=pytest.mark.exhaustive),
+        pytest.param("git", True, marks=pytest.mark.exhaustive),
+    ],
 )
-
-
-@pytest.mark.parametrize("route", ["wheel", "git"] if IS_FULL else ["wheel"])
-def test_the_installed_course_passes(route, tmp_path):
+def test_the_installed_course_passes(route, is_whole, tmp_path):
     scripts = tmp_path / "env" / ("Scripts" if sys.platform == "win32" else "bin")
     variables = os.environ | {"PATH": f"{scripts}{os.pathsep}{os.environ['PATH']}"}
     for name in [name for name in variables if name.startswith(("PYTEST_", "PYTHONPATH"))]:
@@ -40,7 +42,8 @@ def test_the_installed_course_passes(route, tmp_path):
     else:
         run("pip", "wheel", "--no-deps", ROOT)
         (wheel,) = tmp_path.glob("*.whl")
-        wanted = [f"{wheel}[course]"] if IS_FULL else [wheel, "ipywidgets", "nbval", "--no-compile"]
+        little = [wheel, "ipywidgets", "nbval", "--no-compile"]
+        wanted = [f"{wheel}[course]"] if is_whole else little
     run("pip", "install", "--constraint", ROOT / "constraints.txt", *wanted)
     assert str(tmp_path) in run("python", "-c", "import ddplab; print(ddplab.__file__)")
 
@@ -51,5 +54,5 @@ def test_the_installed_course_passes(route, tmp_path):
     assert len(delivered) == len(
         [*ROOT.glob("notebooks/*.ipynb"), *ROOT.glob("notebooks/solutions/*.ipynb")]
     )
-    lessons = [] if IS_FULL else ["index.ipynb", "01_collectives.ipynb"]
+    lessons = [] if is_whole else ["index.ipynb", "01_collectives.ipynb"]
     assert " passed" in run("pytest", "--nbval", *lessons, cwd=tmp_path / "course")

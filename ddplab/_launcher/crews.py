@@ -14,6 +14,7 @@ from ddplab._launcher import processes, stacks, system
 from ddplab._launcher.job import Folder, Job, Plan
 from ddplab._launcher.referee import Referee
 from ddplab._launcher.stillness import Stillness
+from ddplab._trace.errors import LaunchError
 from ddplab._trace.events import Injected
 from ddplab._trace.files import EventReader
 from ddplab._trace.trace import Trace
@@ -121,7 +122,7 @@ class SpawnedCrew(Crew):
         elif processes.has_ended(self.pids[rank]) and not self.is_behind:
             now = time.monotonic()
             if now - self._ended_at.setdefault(rank, now) > _TO_LEARN_THE_CODE:
-                raise RuntimeError(
+                raise LaunchError(
                     f"Rank {rank} has exited, but ddplab could not learn its exit code, so it "
                     "cannot tell whether the rank succeeded. Make the script wait for each rank "
                     "that it starts with `Process.join()`."

@@ -5,28 +5,29 @@ import re
 import pytest
 
 from ddplab.course.exercises import EXERCISES
-from tests.course import IS_FULL
 from tests.course.answering import answers, is_mystery, solution, verdict
+from tests.helpers import sampled
 
 WRONG, RIGHT = answers("wrong"), answers("right")
 # What a first hint would give away: code, or the name of one of torch's tools.
 GIVEAWAYS = re.compile(r"`|all_|broadcast|isend|no_sync|set_epoch|contiguous|sorted|buffer|\binf\b")
 
 
-def to_run(corpus, most):
-    """This many answers to each exercise, or all."""
-    keys = [[key for key in corpus if key[0] == name] for name in EXERCISES]
-    return [key for of_one in keys for key in (of_one if IS_FULL else of_one[-most:])]
+def cases(corpus):
+    """CI tries one answer to each exercise, and `make test` does so for every tenth exercise."""
+    one_each = list({name: (name, why) for name, why in corpus}.values())
+    return sampled(corpus, quick=one_each[::10], slow=one_each)
 
 
 def test_every_exercise_has_both_kinds():
     assert {name for name, _ in WRONG} == {name for name, _ in RIGHT} == set(EXERCISES)
-    assert len(to_run(WRONG, 3)) >= 100
+    assert len(WRONG) >= 100
     assert [key for key, code in RIGHT.items() if code.strip() == solution(key[0])] == []
 
 
-@pytest.mark.parametrize(("name", "why"), to_run(WRONG, 3))
-def test_a_wrong_answer_fails(name, why):
+@pytest.mark.parametrize("key", cases(WRONG))
+def test_a_wrong_answer_fails(key):
+    name, why = key
     result = verdict(name, WRONG[name, why])
     assert not result and result.message.startswith("Not yet")
     if is_mystery(name):
@@ -37,7 +38,8 @@ def test_a_wrong_answer_fails(name, why):
         assert result.hints[-1].startswith("One way:") and result.hints[-1] not in repr(result)
 
 
-@pytest.mark.parametrize(("name", "why"), to_run(RIGHT, 1))
-def test_a_right_answer_passes(name, why):
+@pytest.mark.parametrize("key", cases(RIGHT))
+def test_a_right_answer_passes(key):
+    name, why = key
     result = verdict(name, RIGHT[name, why])
     assert result, result.message

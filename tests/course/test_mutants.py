@@ -4,8 +4,9 @@ import pytest
 
 from ddplab.course.exercises import EXERCISES
 from ddplab.course.exercises.kinds import Solve
-from tests.course import IS_FULL, mutation
+from tests.course import mutation
 from tests.course.answering import solution, verdict
+from tests.helpers import sampled
 
 TO_SOLVE = [name for name, exercise in EXERCISES.items() if isinstance(exercise, Solve)]
 MUTANTS = {
@@ -38,12 +39,14 @@ def test_each_solution_has_mutants_and_each_exception_fits_one():
     assert sum(is_harmless(*key) for key in MUTANTS) == len(HARMLESS)
 
 
-@pytest.mark.parametrize(("name", "change"), list(MUTANTS)[:: 1 if IS_FULL else 4])
-def test_a_small_change_is_noticed(name, change):
+@pytest.mark.parametrize("key", sampled(MUTANTS, slow=list(MUTANTS)[::20]))
+def test_a_small_change_is_noticed(key):
+    name, change = key
     result = verdict(name, MUTANTS[name, change])
     assert result.passed == is_harmless(name, change), result.message
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", [name for name in TO_SOLVE if not EXERCISES[name].is_local])
 def test_an_answer_without_communication_fails(name):
     result = verdict(name, mutation.without_communication(solution(name)))

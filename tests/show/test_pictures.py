@@ -1,7 +1,6 @@
 """What the timeline says of real loops, and that no picture has a label on top of another."""
 
 import functools
-import os
 import time
 
 import pytest
@@ -13,10 +12,10 @@ from ddplab import course
 from ddplab.course import all_reduce_runs, figures
 from ddplab.course.runs import quietly
 from ddplab.show.palette import ALARM
+from tests.helpers import sampled
 from tests.show.looking import labels, overlaps
 
 ENDINGS = ("hangs", "drifts", "raises", "is late")
-IS_FULL = os.environ.get("DDPLAB_TEST_PICTURES") == "all"
 EVERY_LOOP = [
     (ranks, steps, ending)
     for ranks in (2, 3, 4, 5, 8, 16)
@@ -57,7 +56,7 @@ def loop(ranks, steps, ending):
     return quietly(train, ranks, steps, ending, timeout=120)
 
 
-@pytest.mark.parametrize("setting", EVERY_LOOP if IS_FULL else SOME_LOOPS, ids=str)
+@pytest.mark.parametrize("setting", sampled(EVERY_LOOP, SOME_LOOPS[:1], SOME_LOOPS))
 def test_no_labels_overlap_in_a_timeline(setting):
     run = loop(*setting)
     assert overlaps(run.timeline()) == overlaps(course.timeline_figure(run, 0)) == []
@@ -89,7 +88,7 @@ def test_a_long_wait_in_the_middle_of_a_loop_is_not_folded_away():
     assert "20th time" in labels(figure) and overlaps(figure) == []
 
 
-@pytest.mark.parametrize("ranks", range(2, 17) if IS_FULL else [2, 5, 16])
+@pytest.mark.parametrize("ranks", sampled(range(2, 17), quick=[5], slow=[2, 16]))
 def test_a_cycle_is_drawn_with_each_rank_waiting_for_the_next(ranks):
     def program(rank):
         dist.recv(torch.ones(1), (rank + 1) % ranks)
@@ -102,10 +101,13 @@ def test_a_cycle_is_drawn_with_each_rank_waiting_for_the_next(ranks):
 
 
 @pytest.mark.parametrize("way", all_reduce_runs.WAYS)
-@pytest.mark.parametrize("ranks", range(2, 7) if IS_FULL else [6])
-def test_no_labels_overlap_on_the_circle(way, ranks):
+@pytest.mark.parametrize(
+    ("ranks", "every_frame"),
+    [(6, False), *(pytest.param(n, True, marks=pytest.mark.exhaustive) for n in range(2, 7))],
+)
+def test_no_labels_overlap_on_the_circle(way, ranks, every_frame):
     frames = figures.FRAMES * (len(all_reduce_runs.steps(way, ranks)) - 1)
-    for frame in range(frames + 1) if IS_FULL else (1, frames // 2, frames):
+    for frame in range(frames + 1) if every_frame else (1, frames // 2, frames):
         assert overlaps(course.ring_figure(frame / figures.FRAMES, ranks, way=way)) == []
 
 
