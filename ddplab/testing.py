@@ -26,17 +26,20 @@ def assert_same_on_any_world_size(
 ) -> None:
     """Launch `fn(rank)` at each size. Every rank must return what a single process does.
 
-    Results may be numbers, tensors and arrays, in dicts, lists and tuples. Whole numbers must be
+    Results may be numbers, tensors and arrays, in dicts, lists and tuples. Integers must be
     equal, and NaN equals NaN. A hang, an error or a finding fails too. `options` go to `launch`.
 
-    The default tolerances are for float64. Unless you change them, float32 may differ by 1e-4 of a
-    tensor's largest element, which allows for some steps of training.
+    Each element is compared on its own. The default tolerances are for float64. Unless you change
+    them, a float32 may differ by 1e-4 of its value, which allows for some steps of training, and an
+    element near zero by the rounding error of a sum. A count must be equal even if a float holds
+    it. If you give `rtol` or `atol`, floats are compared exactly as `torch.isclose` does.
     """
     __tracebackhide__ = True
     sizes = sorted(set(world_sizes))
     if not sizes:
         raise ValueError("world_sizes is empty, so nothing would be checked.")
-    tolerance = Tolerance(rtol, atol, follows_dtype=(rtol, atol) == (1e-6, 1e-9))
+    is_default = (rtol, atol) == (1e-6, 1e-9)
+    tolerance = Tolerance(rtol, atol, follows_dtype=is_default, counts_are_exact=is_default)
     lines, agreeing, expected = [], [], None
     for size in [1, *(size for size in sizes if size != 1)]:
         run = launch(fn, size, check=False, **options)

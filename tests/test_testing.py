@@ -1,11 +1,13 @@
 import threading
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 
 from ddplab import broken
 from ddplab.testing import assert_picklable, assert_same_on_any_world_size
+from tests.compare.test_differences import gradient
 
 
 def test_sizes_ranks_and_keys_are_named():
@@ -35,6 +37,32 @@ def test_sizes_ranks_and_keys_are_named():
 def test_other_ways_to_disagree(program, said):
     with pytest.raises(AssertionError, match=said):
         assert_same_on_any_world_size(program, [2])
+
+
+def test_a_large_element_hides_no_difference_and_a_count_is_exact():
+    def program(rank):
+        size = dist.get_world_size()
+        count = 50_000.0 + (size > 1)
+        return {
+            "stats": torch.tensor([50_000.0, 0.10 if size == 1 else 0.76]),
+            "tensor": torch.tensor(count),
+            "number": count,
+            "array": np.array([count + 5e9]),
+            "gradient": gradient(size),
+        }
+
+    with pytest.raises(AssertionError) as failure:
+        assert_same_on_any_world_size(program, [2])
+    assert [line.partition(": ")[2] for line in str(failure.value).splitlines()[1:]] == [
+        "result['stats'][1] is 0.76, not 0.1",
+        "result['tensor'] is 50001, not 50000",
+        "result['number'] is 50001, not 50000",
+        "result['array'][0] is 5000050001.0, not 5000050000.0",
+    ]
+
+
+def test_a_tolerance_that_is_given_holds_for_whole_floats_too():
+    assert_same_on_any_world_size(lambda rank: 50_000.0 + rank, [2], rtol=1e-3)
 
 
 @pytest.mark.parametrize("part", [lambda: 0, threading.Lock()])

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import itertools
+import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 Key = tuple[Any, ...]
 Verdict = Literal["ok", "differs", "finding", "hung", "failed", "timeout"]
+
+_MOST_RUNS = 10_000  # Even at a fifth of a second for each run, these take over half an hour.
 
 
 class _BySetting(dict[Key, Any]):
@@ -178,6 +181,8 @@ def sweep(
     __tracebackhide__ = True
     sizes = _values("world_sizes", world_sizes)
     values = {name: _values(name, given) for name, given in grid.items()}
+    if (runs := math.prod(map(len, [sizes, *values.values()]))) > _MOST_RUNS:
+        raise _too_many(f"The world sizes and keywords make {runs:,} combinations")
     _check_signature(fn, values)
     options = {size: _options(size, launch_options or {}) for size in [*sizes, 1]}
     result = Sweep(sizes, values)
@@ -207,14 +212,26 @@ def _doubts(again: Run, first: Run) -> list[str]:
     ]
 
 
+def _too_many(what: str) -> ValueError:
+    return ValueError(
+        f"{what}, but a sweep takes at most {_MOST_RUNS:,} combinations, because each one is a "
+        "launch of its own. Try fewer values first, and then look closer where the verdict changes."
+    )
+
+
 def _values(name: str, given: object) -> list[Any]:
     if isinstance(given, str | bytes) or not isinstance(given, Iterable):
         raise TypeError(
             f"{name} must list the values to try, as in {name}=[{given!r}]. "
             "Keywords of launch go into launch_options={...}."
         )
-    # The elements of a tensor or an array are no use as keys, and plain numbers are.
-    values = list(given.tolist() if hasattr(given, "tolist") else given)
+    # Take only one value more than the limit, because `given` may be huge or endless.
+    source: Any = given
+    if hasattr(source, "tolist"):  # The elements of a tensor are no use as keys, but numbers are.
+        source = source[: _MOST_RUNS + 1].tolist()
+    values = list(itertools.islice(source, _MOST_RUNS + 1))
+    if len(values) > _MOST_RUNS:
+        raise _too_many(f"{name} has more than {_MOST_RUNS:,} values")
     if not values:
         raise ValueError(f"{name} is empty, so nothing would run.")
     seen: set[Hashable] = set()

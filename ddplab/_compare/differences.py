@@ -1,6 +1,7 @@
 """How one result differs from another, part by part."""
 
 import dataclasses
+import math
 import reprlib
 import sys
 from collections.abc import Iterator, Mapping
@@ -11,15 +12,22 @@ import numpy as np
 
 _NAMED = (type, FunctionType, ModuleType)  # compared by identity, not by their attributes
 _NUMBERS = (np.ndarray, np.number, np.bool_, int, float, complex)
+_FLOAT32_EPSILON = float(np.finfo(np.float32).eps)
+_FEW = 16  # So few elements may be unrelated statistics that were packed into one tensor.
+_ALWAYS_SMALL = 3e-4  # So much noise is plausible beside a large element, whatever the rest are.
 
 
 class Tolerance(NamedTuple):
+    """Each element may differ by `atol + rtol * abs(expected)`, as in `torch.isclose`."""
+
     rtol: float
     atol: float
-    # A sum's rounding error depends on the size of its terms, even if the sum is near zero. With
-    # this set, `rtol` is relative to the tensor's largest element, and at least twice its epsilon.
+    # Also allow for the rounding of the dtype, and for sums whose terms cancel: see `_noise`.
     allows_for_rounding: bool = False
-    follows_dtype: bool = False  # For float32 and coarser, `AFTER_TRAINING` holds instead.
+    # Use `AFTER_TRAINING` instead for float32 and coarser dtypes.
+    follows_dtype: bool = False
+    # Take a whole number in a float for a count, so that 50001.0 differs from 50000.0.
+    counts_are_exact: bool = True
 
 
 EXACT = Tolerance(0, 0)
@@ -113,23 +121,52 @@ def _array(value: Any) -> Any:
     return np.asarray(value)
 
 
-def _step(value: Any) -> float:
-    """The relative distance between neighbouring numbers of its dtype."""
-    if _is_tensor(value):
-        finfo = sys.modules["torch"].finfo
-        return float(finfo(value.dtype).eps) if value.is_floating_point() else 0.0
-    dtype = np.asarray(value).dtype
-    return float(np.finfo(dtype).eps) if dtype.kind == "f" else 0.0
+def _epsilon(value: Any) -> float:
+    """The relative distance between neighbouring numbers of its dtype, or 0 for integers.
 
-
-def _is_coarse(value: Any) -> bool:
-    """Whether it has float32's precision or less.
-
-    A Python float does if float32 holds it exactly, as after `.item()`.
+    A Python float counts as a float32 if a float32 holds it exactly, as it does after `.item()`.
     """
-    if type(value) is float:
-        return abs(value) < 1e38 and float(np.float32(value)) == value
-    return _step(value) > 1e-10
+    if _is_tensor(value):
+        is_inexact = value.is_floating_point() or value.is_complex()
+        return float(sys.modules["torch"].finfo(value.dtype).eps) if is_inexact else 0.0
+    if type(value) is float and abs(value) < 1e38 and float(np.float32(value)) == value:
+        return _FLOAT32_EPSILON
+    dtype = np.asarray(value).dtype
+    return float(np.finfo(dtype).eps) if dtype.kind in "fc" else 0.0
+
+
+def _noise(sizes: Any, rtol: float, epsilon: float) -> float:
+    """How far rounding may move an element near zero, in a tensor with elements of these sizes.
+
+    The rounding error of a sum follows the size of its terms. So in a gradient such as
+    [31.4, -27.1, 0.00002], the last element is as uncertain as the others: by a few rounding steps
+    of the largest. But in [5000000.5, 0.1], a total and an accuracy, the first element says nothing
+    about the second. So we never allow so much that a typical element would lose half its digits.
+    """
+    if not len(sizes):
+        return 0.0
+    typical = float(np.quantile(sizes, 0.9 if len(sizes) > _FEW else 0.5, method="lower"))
+    at_most = max(math.sqrt(epsilon) * typical, _ALWAYS_SMALL)
+    from_sums = min(4 * epsilon * float(sizes.max()), at_most)
+    from_training = rtol * min(typical, 1)  # Training moves small weights as far as typical ones.
+    return from_sums + from_training
+
+
+def _are_close(got: Any, expected: Any, tolerance: Tolerance, epsilon: float) -> Any:
+    """For each element, whether the two floats agree."""
+    rtol, noise, sizes = tolerance.rtol, 0.0, np.abs(expected)
+    # A float32 counts in ones up to 2 / epsilon, which is 2**24. Half precision is unfit to count.
+    highest_count = 2 / epsilon if epsilon <= _FLOAT32_EPSILON else 0
+    is_count = (got == got.round()) & (expected == expected.round()) & (sizes <= highest_count)
+    measured = sizes[np.isfinite(sizes) & ~is_count]
+    if tolerance.allows_for_rounding:
+        rtol, noise = max(rtol, 2 * epsilon), _noise(measured, rtol, epsilon)
+    close = np.isclose(got, expected, rtol, tolerance.atol + noise, equal_nan=True)
+    # In a gradient with very large elements, some are whole numbers merely by rounding.
+    is_whole_by_rounding = noise >= 0.5 and len(measured) > _FEW
+    if tolerance.counts_are_exact and not is_whole_by_rounding:
+        return np.where(is_count, got == expected, close)
+    return close
 
 
 def _numeric(first: Any, second: Any, tolerance: Tolerance, path: str) -> Iterator[str]:
@@ -138,13 +175,14 @@ def _numeric(first: Any, second: Any, tolerance: Tolerance, path: str) -> Iterat
         yield f"{path} has shape {list(got.shape)}, not {list(expected.shape)}"
         return
     is_inexact = {got.dtype.kind, expected.dtype.kind} & set("fc")
-    if tolerance.follows_dtype and _is_coarse(first) and _is_coarse(second):
-        tolerance = AFTER_TRAINING
-    rtol, atol, allows_for_rounding, _ = tolerance
-    if is_inexact and allows_for_rounding:
-        largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-        rtol, atol = 0, atol + max(rtol, 2 * _step(first)) * largest
-    same = np.isclose(got, expected, rtol, atol, equal_nan=True) if is_inexact else got == expected
+    if is_inexact:
+        epsilon = min(filter(None, map(_epsilon, (first, second))))
+        if tolerance.follows_dtype and epsilon >= _FLOAT32_EPSILON:
+            tolerance = AFTER_TRAINING
+        wide = np.result_type(got, expected, np.float64)
+        same = _are_close(got.astype(wide), expected.astype(wide), tolerance, epsilon)
+    else:
+        same = got == expected
     if len(wrong := np.argwhere(~np.asarray(same))):
         at = tuple(wrong[0].tolist())
         values = [f"{v[at]:.7g}" for v in (got, expected)] if is_inexact else []

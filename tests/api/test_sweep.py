@@ -5,12 +5,14 @@ import signal
 import time
 
 import ipywidgets as w
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
 import ddplab
+from tests.compare.test_differences import gradient
 from tests.show.looking import overlaps, parts
 
 
@@ -38,6 +40,35 @@ def test_padding_differs_exactly_where_the_size_does_not_divide_the_length(swept
     assert not swept.notes and not overlaps(swept.figure())
     with pytest.raises(KeyError, match="such as"):
         swept.runs[2, 4]
+
+
+def test_a_large_element_hides_no_difference_but_rounding_is_none():
+    def program(rank, case):
+        size = dist.get_world_size()
+        return {
+            "accuracy beside a count": torch.tensor([50000.0, 0.10 if size == 1 else 0.76]),
+            "float count": torch.tensor(500_000.0 + (size > 1)),
+            "gradient": gradient(size),
+        }[case]
+
+    swept = ddplab.sweep(program, [3], case=["accuracy beside a count", "float count", "gradient"])
+    assert list(swept.verdicts.values()) == ["differs", "differs", "ok"]
+
+
+@pytest.mark.parametrize(
+    "grid",
+    [
+        {"length": range(10**18)},
+        {"length": np.broadcast_to(1, 10**15)},
+        {"length": range(100_000)},
+        {"length": range(1000), "scale": range(1000)},
+        {"length": range(2501)},  # at each of four world sizes
+    ],
+)
+def test_a_sweep_that_would_never_end_is_refused(grid):
+    # The function cannot be called, so even a sweep without the limit would launch nothing.
+    with pytest.raises(ValueError, match="at most 10,000 combinations"):
+        ddplab.sweep(lambda: None, **grid)
 
 
 def test_a_square_opens_its_own_run(swept):

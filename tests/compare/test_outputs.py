@@ -111,6 +111,19 @@ def test_a_result_that_one_process_does_not_repeat_is_no_agreement():
     assert run.comparison == "inconclusive" and "does not repeat" in text, text
 
 
+@pytest.mark.parametrize("form", ["returned", "{:.0f}", "{}"])
+def test_a_large_count_that_is_off_by_one_is_no_agreement(form):
+    def evaluate(rank):
+        count = torch.tensor(50_000.0 if rank == 0 else 1.0)
+        torch.distributed.all_reduce(count)
+        if form != "returned":
+            print("samples", form.format(count.item()), "accuracy 0.75")
+        return torch.stack([count, torch.tensor(0.75)]) if form == "returned" else None
+
+    run, text = compare(evaluate)
+    assert run.comparison == "differs" and "5000" in text, text
+
+
 def weights_after_adamw(rank, loss=Job.loss):
     torch.manual_seed(0)
     model = DDP(network())

@@ -46,6 +46,11 @@ class Number:
     def is_whole(self) -> bool:
         return self.text.lstrip("+-").replace(",", "").isdecimal()
 
+    @property
+    def looks_counted(self) -> bool:
+        """Whether it was printed as a count is: 50001, or from a float 50001. or 50001.0."""
+        return self.is_whole or (self.text.endswith((".", ".0")) and self.value <= 2**24)
+
 
 def of(side: Side) -> dict[object, Number]:
     """Rank 0's, and other ranks' for lines that rank 0 does not print."""

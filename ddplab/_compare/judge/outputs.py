@@ -204,13 +204,17 @@ class _Outputs:
         if has_drifted:
             tolerance = max(tolerance, self._drift)
         if not number.text:
-            allowed = differences.Tolerance(tolerance, 1e-6, allows_for_rounding=True)
+            allowed = differences.Tolerance(
+                tolerance, 1e-6, allows_for_rounding=True, counts_are_exact=not has_drifted
+            )
             try:
                 found = differences.differences(number.value, other.value, allowed, number.label)
                 return next(found, "")
             except Exception as error:  # A result's own == may raise anything.
                 raise Inconclusive(f"== on {number.label} raises {type(error).__name__}.") from None
         margin = digits * max(number.last_digit, other.last_digit) + 1e-7
+        if number.looks_counted and other.looks_counted and not has_drifted:
+            tolerance = margin = 0
         is_close = math.isclose(number.value, other.value, rel_tol=tolerance, abs_tol=margin)
         return "" if is_close or number.text == other.text else f"{number.text}, not {other.text}"
 
