@@ -102,14 +102,16 @@ class _Kernel:
         self._buckets: dict[object, Arguments] = {}
 
     def run(self, keys: Any, *args: Any) -> Any:
-        recorder, waits, onward = self._recorder, self._waits, (keys & self._below, *args)
+        recorder, waits = self._recorder, self._waits
+        onward: Callable[[], Any] = functools.partial(self._redispatch, keys & self._below, *args)
         given = dict(zip(self._names, args, strict=False))  # Trailing defaults are left out.
         handle = dist.ProcessGroup.unbox(given["process_group"])
         if self._groups.adapt:
-            onward = (onward[0], *self._groups.adapt(self._operator.op, handle, args))
+            operator = functools.partial(self._redispatch, keys & self._below)
+            onward = self._groups.adapt(self._operator.op, handle, given, operator)
         group = self._groups.find(handle) if recorder.is_on else None
         if not group or keys.has(self._meta):
-            return self._redispatch(*onward)
+            return onward()
         if self._groups.checks_peers:
             _require_the_peer(self._operator.op, given, group)
 
@@ -119,12 +121,12 @@ class _Kernel:
             call, is_async = self._begin(given, group, thread, sys._getframe().f_back, task != -1)
         except Exception as error:
             recorder.lose(f"a call of {self._operator.op}", error, missed_calls=True)
-            return self._redispatch(*onward)
+            return onward()
         recorder.observers.tell("on_call", call)
         if not self._returns_work:
-            return recorder.until_done(thread, self._redispatch, *onward)
+            return recorder.until_done(thread, onward)
         try:
-            result = self._redispatch(*onward)
+            result = onward()
         except Exception:
             recorder.write(Refused(call.number, thread))
             raise

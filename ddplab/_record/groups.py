@@ -30,8 +30,9 @@ class Groups:
         self.is_start_up = False  # set while the launcher makes the default group itself
         # Called with the rank, world size and store, if an unrecorded process becomes a rank.
         self.on_new_rank: Callable[[int, int, Any], None] | None = None
-        # Called with each call's name, group and arguments. It may raise, or give other arguments.
-        self.adapt: Callable[[str, Any, tuple[Any, ...]], tuple[Any, ...]] | None = None
+        # Called with each call's name, its group, its arguments by name, and the operator that
+        # takes those arguments. It may raise, and returns what to call in the operator's place.
+        self.adapt: Callable[[str, Any, dict[str, Any], Any], Callable[[], Any]] | None = None
         self.checks_peers = False  # Off under `ddplab record`, which must not change the job.
         self.handles = Handles()
         self._recorder = recorder

@@ -44,6 +44,7 @@ FRAME_STRATEGY = "torch._C:_dynamo.eval_frame._FrameExecStrategy"
 SET_FRAME_STRATEGY = "torch._C:_dynamo.eval_frame.set_code_exec_strategy"
 
 # Pretend GPUs
+BACKEND_OF = "torch.distributed:ProcessGroup._get_backend"
 PARSE_DEVICE = "torch._C:_nn._parse_to"
 MODES = "torch.overrides:_get_current_function_mode_stack"
 WITHOUT_MODES = "torch._C:DisableTorchFunction"

@@ -45,6 +45,25 @@ def test_lightning_may_start_the_ranks(run):
     assert "at 0 1 1" in done.stdout and "started these ranks itself" in report["notes"][0]
 
 
+VALIDATION = """
+    import lightning, torch
+
+    class Module(lightning.LightningModule):
+        def validation_step(self, batch):
+            self.log("mean", batch.mean(), sync_dist=True, batch_size=len(batch))
+
+    trainer = lightning.Trainer(accelerator="gpu", devices=2, logger=False)
+    (logged,) = trainer.validate(Module(), torch.utils.data.DataLoader(torch.arange(10.0), 2))
+    print("logged", logged["mean"])
+"""
+
+
+def test_lightning_averages_a_validation_metric_over_the_ranks(run):
+    done, _ = run(VALIDATION, "--cpu")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "logged 4.5" in done.stdout
+
+
 def test_accelerate_finds_its_gpus_and_joins_uneven_batches():
     def work(rank):
         from accelerate import Accelerator, DataLoaderConfiguration, PartialState

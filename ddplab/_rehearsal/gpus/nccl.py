@@ -1,20 +1,24 @@
 """gloo stands in for NCCL. A group that was asked to be NCCL's says so, and takes no CPU tensor."""
 
+import functools
 import inspect
 import sys
 import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from ddplab._record.groups import Groups
 from ddplab._record.patching import patch
 from ddplab._rehearsal.gpus.callers import believes, show_believers
 from ddplab._rehearsal.gpus.marks import Marks, tensors_in
+from ddplab._rehearsal.gpus.reductions import FLOAT8, Reductions, differs_on_gloo, op_and_factor
 from ddplab._rehearsal.gpus.refusals import Refusals
 
 _MODULES = ("torch.distributed", "torch.distributed.distributed_c10d")
+_SENT_AS_BYTES = (*FLOAT8, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 
 
 class ProcessGroupNCCL:
@@ -66,11 +70,30 @@ def install(marks: Marks, refusals: Refusals, groups: Groups) -> Callable[[Any],
         answers = {"is_nccl_available": lambda: True, "ProcessGroupNCCL": ProcessGroupNCCL}
         show_believers(sys.modules[module], answers)
 
-    def adapt(op: str, group: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        if not is_nccl(group):
-            return args
-        refusals.check_nccl(op, tensors_in(*args))
-        return (*_shaped_for_gloo(op, group.size(), *args[:2]), *args[2:]) if args[1:] else args
+    def reaches_nccl(group: Any, tensor: torch.Tensor) -> bool:
+        """A group with a backend for each device, as by default, gives NCCL the GPU's tensors."""
+        if not dist.is_initialized() or tensor.is_meta:
+            return False
+        has_nccl = "nccl" in (backend_of(group) or "nccl")
+        return is_nccl(group) or (has_nccl and marks.of(tensor).is_surely_gpu)
+
+    reductions = Reductions()
+
+    def adapt(name: str, group: Any, given: dict[str, Any], operator: Any) -> Callable[[], Any]:
+        args = list(given.values())
+        tensors = tensors_in(*args)
+        if is_nccl(group):
+            refusals.check_nccl(name, tensors)
+        if not (tensors and reaches_nccl(group, tensors[0])):
+            return functools.partial(operator, *args)
+        if "reduce_op" in given:
+            op, factor = op_and_factor(given["reduce_op"], _caller_of_the_operator())
+            if differs_on_gloo(op, factor, tensors[0].dtype):
+                return functools.partial(reductions.start, name, group, given, op, factor)
+        else:
+            args = _float8_as_bytes(args)
+        args[:2] = _shaped_for_gloo(name, group.size(), *args[:2])
+        return functools.partial(operator, *args)
 
     groups.adapt = adapt
     return is_nccl
@@ -85,6 +108,20 @@ def _ignore_device_ids_in_barrier(module: str) -> None:
         if "device_ids" in bound.arguments:
             bound.arguments["device_ids"] = None
         return original(*bound.args, **bound.kwargs)
+
+
+def _caller_of_the_operator() -> types.FrameType:
+    """Above us are `adapt` and the recorder's kernel, which may have no Python caller at all."""
+    kernel = sys._getframe(2)
+    return kernel.f_back or kernel
+
+
+def _float8_as_bytes(value: Any) -> Any:
+    """NCCL can send float8 tensors. gloo cannot, but it can send the same memory as bytes."""
+    if isinstance(value, list):
+        return [_float8_as_bytes(part) for part in value]
+    is_float8 = isinstance(value, torch.Tensor) and value.dtype in _SENT_AS_BYTES
+    return value.view(torch.uint8) if is_float8 else value
 
 
 def _shaped_for_gloo(op: str, size: int, output: Any, input: Any) -> tuple[Any, Any]:

@@ -7,7 +7,7 @@ from ddplab._rehearsal.gpus.marks import Mark, Marks, tensors_in
 from ddplab._rehearsal.gpus.operations import Operation
 from ddplab._trace.events import Misplaced, Misuse
 
-_LABEL = "(raised by ddplab's pretend GPUs)"
+LABEL = "(raised by ddplab's pretend GPUs)"
 _TWO_DEVICES = "Expected all tensors to be on the same device, but found at least two devices"
 _ATTRIBUTE = "ddplab_misplaced"
 
@@ -86,7 +86,7 @@ class Refusals:
         self, kind: type[Exception], message: str, how: Misuse, name: str, mark: Mark
     ) -> None:
         if self._is_on:
-            error = kind(f"{message} {_LABEL}")
+            error = kind(f"{message} {LABEL}")
             here, made = self._sources.here(), self._sources.stack(mark.made)
             setattr(error, _ATTRIBUTE, Misplaced(how, name, here, made))
             raise error
