@@ -2,9 +2,13 @@
 
 A metric's time and memory cover `update` on every batch, with its input checks, and `compute`.
 Each measurement has new ranks, so that none inherits another's freed memory.
+
+    python -m benchmarks.patterns [metrics] [gathers]
 """
 
 import ctypes
+import functools
+import sys
 import time
 from collections.abc import Callable
 from statistics import median
@@ -16,7 +20,7 @@ import ddplab
 from benchmarks.measure import heading, peak_extra_megabytes, row
 from ddplab import patterns
 
-RANKS, BATCH = 4, 50_000
+RANKS = 4
 Action = Callable[[], object]
 
 
@@ -41,26 +45,31 @@ def measure(prepare: Callable[..., Action], *args: object, repeats: int = 3):
     return median(map(max, zip(*times, strict=True))), max(peaks), values[0]
 
 
-def scoring(rank: int, make: Callable[[], torch.nn.Module], total: int) -> Action:
+def scoring(rank: int, make: Callable[[], torch.nn.Module], total: int, size: int) -> Action:
     torch.manual_seed(rank)
     labels = (torch.rand(total // RANKS) < 0.3).long()
     scores = torch.sigmoid(torch.randn(total // RANKS) + labels)
 
-    def action(length: int = total) -> float:
+    batches = list(zip(scores.split(size), labels.split(size), strict=True))
+
+    def action(batches: list = batches) -> float:
         metric = make()
-        for batch in zip(scores[:length].split(BATCH), labels[:length].split(BATCH), strict=True):
+        for batch in batches:
             metric.update(*batch)
         return metric.compute().item()
 
-    action(1000)  # loads the code, which is no part of the metric's memory
+    # This loads the code, which is no part of the metric's memory.
+    action([(scores[:1000], labels[:1000])])
     return action
 
 
-def compare(name: str, ours: tuple, theirs: tuple, speed: int, memory: float | None = None) -> None:
+def compare(name: str, ours: tuple, theirs: tuple, speed: int = 0, memory: bool = False) -> None:
+    """`speed` is the ratio that we aim for, if there is one."""
     row(name, f"{ours[0] * 1e3:,.1f} ms against {theirs[0] * 1e3:,.1f} ms")
-    row("  faster by", f"{theirs[0] / ours[0]:.1f}×", f"{speed}×", theirs[0] / ours[0] >= speed)
+    faster = theirs[0] / ours[0]
+    row("  faster by", f"{faster:.1f}×", f"{speed}×" if speed else "", faster >= speed)
     if memory:
-        is_met = ours[1] <= theirs[1] * memory
+        is_met = ours[1] <= theirs[1] / 5
         row("  peak extra memory", f"{ours[1]:.0f} MB against {theirs[1]:.0f} MB", "1/5", is_met)
     if ours[2] is not None:
         assert abs(ours[2] - theirs[2]) < 1e-3, (ours, theirs)
@@ -69,17 +78,22 @@ def compare(name: str, ours: tuple, theirs: tuple, speed: int, memory: float | N
 def metrics() -> None:
     from torchmetrics.classification import BinaryAUROC, BinaryAveragePrecision
 
-    for ours, theirs in [
-        (patterns.AUROC, BinaryAUROC),
-        (patterns.AveragePrecision, BinaryAveragePrecision),
-    ]:
-        both = [measure(scoring, make, 6_000_000) for make in (ours, theirs)]
-        compare(f"exact {ours.__name__}, 6 M scores", *both, speed=10, memory=1 / 5)
+    with_bins = functools.partial(BinaryAUROC, thresholds=1000)
+    for size, exact_speed, binned_speed in [(64, 0, 0), (4096, 15, 150), (50_000, 10, 100)]:
+        print(f"Batches of {size:,}")
+        for ours, theirs in [
+            (patterns.AUROC, BinaryAUROC),
+            (patterns.AveragePrecision, BinaryAveragePrecision),
+        ]:
+            both = [measure(scoring, make, 6_000_000, size) for make in (ours, theirs)]
+            compare(f"exact {ours.__name__}, 6 M scores", *both, exact_speed, memory=True)
+        ours = measure(scoring, patterns.BinnedAUROC, 600_000, size, repeats=9)
+        theirs = measure(scoring, with_bins, 600_000, size, repeats=1)
+        compare("1,000 bins, 0.6 M scores", ours, theirs, binned_speed)
 
-    ours = measure(scoring, patterns.BinnedAUROC, 600_000)
-    theirs = measure(scoring, lambda: BinaryAUROC(thresholds=1000), 600_000, repeats=1)
-    compare("1,000 bins, 0.6 M scores", ours, theirs, speed=100)
-    small, large = (measure(scoring, patterns.BinnedAUROC, n) for n in (6_000_000, 60_000_000))
+    small, large = (
+        measure(scoring, patterns.BinnedAUROC, total, 50_000) for total in (6_000_000, 60_000_000)
+    )
     row("1,000 bins, 6 M and 60 M scores", f"{small[0]:.2f} s and {large[0]:.2f} s")
     peaks = f"{small[1]:.1f} MB and {large[1]:.1f} MB"
     row("  peak extra memory", peaks, "the same, to 1 MB", large[1] < small[1] + 1)
@@ -116,5 +130,8 @@ def gathers() -> None:
 
 if __name__ == "__main__":
     heading("Patterns")
-    metrics()
-    gathers()
+    parts = {"metrics": metrics, "gathers": gathers}
+    if not parts.keys() >= set(sys.argv[1:]):
+        sys.exit("Usage: python -m benchmarks.patterns [metrics] [gathers]")
+    for name in sys.argv[1:] or parts:
+        parts[name]()

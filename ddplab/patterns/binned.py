@@ -1,5 +1,6 @@
 """Curves and areas in constant memory: a count of positives and of negatives for each bin."""
 
+import functools
 import math
 import warnings
 from typing import Any
@@ -7,11 +8,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .scored import CHUNK, Average, Scored
+from .scored import Average, Scored, chunks
 from .tally import Tally, ratio
 from .world import Group, World
 
 _ROUNDING = 1e-12
+
+
+def _edges(bins: int, low: float, high: float) -> Tensor:
+    """The bins' lower edges, rounded down to numbers that a float32 can hold.
+
+    The float32 0.01 is a little below the float64 0.01. With an edge at or below both, they
+    share a bin, and `score >= edge` has one answer in whichever dtype it is worked out.
+    """
+    width = (high - low) / bins
+    exact = low + width * torch.arange(bins, dtype=torch.float64, device="cpu")
+    nearest = exact.float()
+    below = nearest.nextafter(nearest.new_tensor(-math.inf))
+    rounded = nearest.where(nearest <= exact, below).double()
+    return rounded.where(exact - rounded < width / 10, exact)  # unless the bins are too narrow
+
+
+@functools.lru_cache(maxsize=32)
+def _upper_edges(bins: int, low: float, high: float, device: torch.device) -> Tensor:
+    """Where each bin ends. We keep these, because making them takes longer than binning a batch."""
+    edges = _edges(bins, low, high)
+    # The last bin has no end. No score is at or above NaN, not even an infinite one.
+    return torch.cat([edges[1:], edges.new_tensor([math.nan])]).to(device)
 
 
 class Binned(Scored):
@@ -35,53 +58,43 @@ class Binned(Scored):
     def extra_repr(self) -> str:
         return f"bins={self.bins}, low={self.low}, high={self.high}, {super().extra_repr()}"
 
-    def _edges(self) -> Tensor:
-        """The bins' lower edges, rounded down to numbers that a float32 can hold.
-
-        The float32 0.01 is a little below the float64 0.01. With an edge at or below both, they
-        share a bin, and `score >= edge` has one answer in whichever dtype it is worked out.
-        """
-        width = (self.high - self.low) / self.bins
-        exact = self.low + width * torch.arange(self.bins, dtype=torch.float64, device="cpu")
-        nearest = exact.float()
-        below = nearest.nextafter(nearest.new_tensor(-math.inf))
-        rounded = nearest.where(nearest <= exact, below).double()
-        return rounded.where(exact - rounded < width / 10, exact)  # unless the bins are too narrow
-
     def empty(self) -> dict[str, Tensor]:
         counts = torch.zeros(self.columns, self.bins, 2, dtype=torch.int64)  # negative, positive
         return {"counts": counts, "outside": torch.zeros((), dtype=torch.int64)}
 
     def add(self, scores: Tensor, labels: Tensor) -> None:
         scores, labels = self.checked(scores, labels)
-        if not len(scores):
+        if not scores.numel():
             return
-        counts = self.state["counts"].flatten().clone()
-        first_bins = torch.arange(self.columns, device=self.device) * self.bins
-        edges = self._edges().to(self.device)
-        rows = max(CHUNK // self.columns, 1)
-        for some, truth in zip(scores.split(rows), labels.split(rows), strict=True):
-            cells = self._bins_of(some.double(), edges).add_(first_bins).mul_(2).add_(truth.long())
-            counts += torch.bincount(cells.flatten(), minlength=len(counts))
-        is_outside = (scores.min() < self.low) | (scores.max() > self.high)
-        outside = self.state["outside"] + is_outside
-        self.state = {"counts": counts.view(self.columns, self.bins, 2), "outside": outside}
+        counts, outside = self.state["counts"], self.state["outside"]
+        for some, truth in zip(chunks(scores), chunks(labels), strict=True):
+            bins = self._bins_of(some.double())
+            if self.columns > 1:  # Each label has its own row of bins.
+                bins += torch.arange(self.columns, device=self.device) * self.bins
+            cells = torch.add(truth.long(), bins, alpha=2, out=bins).flatten()
+            counts = counts + cells.bincount(minlength=counts.numel()).view_as(counts)
+        lowest, highest = scores.aminmax()
+        if lowest.item() < self.low or highest.item() > self.high:
+            # Compare again in the scores' dtype, in which the float32 0.6 is not above 0.6.
+            outside = outside + ((lowest < self.low) | (highest > self.high))
+        self.state = {"counts": counts, "outside": outside}
 
-    def _bins_of(self, scores: Tensor, edges: Tensor) -> Tensor:
+    def _bins_of(self, scores: Tensor) -> Tensor:
         """Each score's bin: compute its nearest edge, and compare to see on which side it lies.
 
         That gives what torch.bucketize would, several times faster.
         """
-        scaled = (scores - self.low).mul_(self.bins / (self.high - self.low))
-        nearest = scaled.add_(0.5).clamp_(0, self.bins - 1).long()
-        is_below = scores < edges.take(nearest)
-        return nearest.add_(is_below, alpha=-1).clamp_(min=0)
+        edges = _upper_edges(self.bins, self.low, self.high, self.device)
+        width = (self.high - self.low) / self.bins
+        position = (scores - (self.low + width / 2)).mul_(1 / width)
+        below = position.clamp_(0, self.bins - 1).long()  # the bin that ends at the nearest edge
+        return below.add_(scores >= torch.take(edges, below, out=position))
 
     def tallies(self, world: World) -> list[Tally]:
         if world.sum(self.state["outside"]):
             message = f"Some scores lie outside {self.low} to {self.high}, and count as tied there."
             warnings.warn(f"{message} Apply a sigmoid, or set low and high.", stacklevel=4)
-        edges = self._edges().numpy()
+        edges = _edges(self.bins, self.low, self.high).numpy()
         counts = world.sum(self.state["counts"]).cpu().numpy()
         return [Tally(edges, label[:, 1], label[:, 0]) for label in counts]
 

@@ -22,18 +22,23 @@ class Exact(Scored):
 
     def add(self, scores: Tensor, labels: Tensor) -> None:
         scores, labels = self.checked(scores, labels)
-        is_narrow = scores.is_floating_point() and scores.itemsize <= 4
-        scores = scores.float() if is_narrow else exactly_double(scores)
-        if len(scores):  # Copies, since the caller may reuse its tensors.
+        if scores.dtype != torch.float32:
+            is_narrow = scores.is_floating_point() and scores.itemsize <= 4
+            scores = scores.float() if is_narrow else exactly_double(scores)
+        if scores.numel():  # Copies, since the caller may reuse its tensors.
             self.state.append((scores.clone(), labels.to(torch.bool, copy=True)))
 
     def local(self) -> Iterator[tuple[Array, Array]]:
         """This rank's scores and labels, one label at a time."""
         empty = torch.empty(0, self.columns, dtype=torch.float32)
-        batches = self.state or [(empty, empty.bool())]
+        scores, labels = zip(*self.state or [(empty, empty.bool())], strict=True)
         for column in range(self.columns):
-            scores, labels = ([batch[k][:, column] for batch in batches] for k in (0, 1))
-            yield torch.cat(scores).cpu().numpy(), torch.cat(labels).cpu().numpy()
+            yield self._joined(scores, column), self._joined(labels, column)
+
+    def _joined(self, batches: tuple[Tensor, ...], column: int) -> Array:
+        if self.columns > 1:  # We slice only if we must, because there may be very many batches.
+            batches = tuple(batch[:, column] for batch in batches)
+        return torch.cat(batches).flatten().cpu().numpy()
 
     def tallies(self, world: World) -> Iterator[Tally]:
         for mine in self.local():

@@ -92,6 +92,8 @@ class Metric(nn.Module):
 
 def paired(a: Tensor, b: Tensor, names: str) -> tuple[Tensor, Tensor]:
     """`a`, and `b` in the shape of `a`, so that [n, 1] and [n] do not broadcast to [n, n]."""
+    if a.shape == b.shape:
+        return a, b
     if a.squeeze().shape != b.squeeze().shape and (a.numel() or b.numel()):
         raise ValueError(f"{names} differ in shape: {list(a.shape)} and {list(b.shape)}.")
     return a, b.reshape(a.shape)

@@ -112,7 +112,7 @@ def _swap(values: Array, edges: Array, counts: Array, world: World) -> Array:
     incoming = outgoing.new_empty(sum(expects))
     dist.all_to_all_single(incoming, outgoing, expects, sends, group=world.group)
     ours = incoming.cpu().numpy()
-    ours.sort(kind="stable")  # which merges the sorted run that came from each rank
+    ours.sort()  # NumPy's vectorised sort is faster than merging the ranks' sorted runs.
     return ours
 
 

@@ -1,7 +1,8 @@
 """What the metrics of scores and 0/1 labels share: their checks, and one result for each label."""
 
+import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -14,6 +15,24 @@ from .world import Group
 
 CHUNK = 1 << 16  # elements at a time, so that temporary tensors stay small and in the cache
 Average = Literal["macro"] | None
+_INTEGERS = {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+
+
+def chunks(tensor: Tensor) -> Sequence[Tensor]:
+    """A [samples, columns] tensor, in pieces of whole rows and about CHUNK elements."""
+    if tensor.numel() <= CHUNK:
+        return [tensor]
+    return torch.split(tensor, max(CHUNK // tensor.shape[1], 1))
+
+
+def _require_zero_or_one(labels: Tensor) -> None:
+    if labels.dtype in _INTEGERS:  # For integers it is enough, and faster, to check the range.
+        lowest, highest = labels.aminmax()
+        if lowest.item() >= 0 and highest.item() <= 1:
+            return
+    for some in chunks(labels):
+        if (is_bad := some != some.bool()).any():
+            raise ValueError(f"labels must be 0 or 1, not {some[is_bad][0].item()}.")
 
 
 class Scored(Metric):
@@ -33,7 +52,11 @@ class Scored(Metric):
         return f"num_labels={self.num_labels}"
 
     def checked(self, scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Both as [samples, columns]."""
+        """Both as [samples, columns].
+
+        A call of torch takes a few microseconds however small its tensors are. With ordinary batch
+        sizes that is most of the time of `update`, so we make as few calls as we can.
+        """
         scores, labels = paired(scores, labels, "scores and labels")
         if scores.numel() and scores.shape[1:].numel() != self.columns:
             raise ValueError(
@@ -41,14 +64,13 @@ class Scored(Metric):
                 "Give one column for each label, or flatten them."
             )
         scores, labels = scores.reshape(-1, self.columns), labels.reshape(-1, self.columns)
+        has_values = scores.numel() > 0
         if scores.is_complex() or (
-            scores.numel() and scores.is_floating_point() and scores.max().isnan()
+            has_values and scores.is_floating_point() and math.isnan(scores.max().item())
         ):
             raise ValueError("a score is NaN, or not a real number.")
-        if labels.dtype != torch.bool:
-            for some in labels.split(CHUNK):
-                if (is_bad := some != some.bool()).any():
-                    raise ValueError(f"labels must be 0 or 1, not {some[is_bad][0].item()}.")
+        if has_values and labels.dtype != torch.bool:
+            _require_zero_or_one(labels)
         return scores, labels
 
     def averaged(self, values: Iterable[Any]) -> Tensor:

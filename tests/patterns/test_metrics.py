@@ -161,6 +161,33 @@ def test_a_threshold_admits_the_scores_at_or_above_it(bins, low, high, dtype):
     ).abs().max() < 1e-7
 
 
+@pytest.mark.parametrize("rehearse", [False, True])
+def test_bins_are_those_of_bucketize_on_either_device_and_in_any_batches(rehearse):
+    def program(rank):
+        warnings.simplefilter("ignore")  # Scores outside the range are part of the test.
+        torch.manual_seed(0)
+        metric = p.BinnedPrecisionRecallCurve(90, -0.3, 0.6, num_labels=2)
+        edges = metric.compute()[0][2]
+        special = [edges, edges.nextafter(edges - 1), torch.tensor([-math.inf, math.inf, 0.6])]
+        scores = torch.cat([*special, torch.randn(79_817)])[torch.randperm(80_000)].view(-1, 2)
+        labels = torch.randint(2, scores.shape)
+        cells = 2 * (torch.bucketize(scores, edges, right=True) - 1).clamp(min=0) + labels
+        expected = [column.bincount(minlength=180).view(90, 2).tolist() for column in cells.T]
+        metric.to("cuda" if rehearse else "cpu")
+        for size in (1000, len(scores)):
+            metric.reset()
+            for batch in zip(scores.split(size), labels.split(size), strict=True):
+                metric.update(*batch)
+            assert metric.problem is None and metric.state["counts"].tolist() == expected
+
+    ddplab.launch(program, 1, rehearse=rehearse)
+
+
+def test_a_float32_score_at_the_end_of_the_range_is_not_outside_it():
+    (metric := p.BinnedAUROC(10, -0.3, 0.6)).update(torch.tensor([-0.3, 0.6]), [0, 1])
+    assert not metric.state["outside"]
+
+
 def test_bins_that_are_too_narrow_for_float32_stay_apart():
     (metric := p.BinnedAUROC(10, 1e9, 1e9 + 1)).update([1e9 + 0.15, 1e9 + 0.25], [0, 1])
     assert metric.compute() == 1
@@ -212,6 +239,7 @@ def test_ranks_may_hold_different_dtypes_and_infinities():
         (p.AUROC, ([0.5, math.nan], [0, 1]), "a score is NaN"),
         (p.BinnedROC, ([0.5, math.nan], [0, 1]), "a score is NaN"),
         (p.AveragePrecision, ([0.5, 0.1], [0, 2]), "labels must be 0 or 1, not 2"),
+        (p.AUROC, ([0.5, 0.1], [-1, 1]), "labels must be 0 or 1, not -1"),
         (p.BinnedAUROC, ([0.5, 0.1], [0.5, 1]), "labels must be 0 or 1, not 0.5"),
         (p.ROC, ([0.5], [0, 1]), "differ in shape: [1] and [2]"),
         (p.AUROC, (np.eye(2), np.eye(2)), "num_labels is None"),
