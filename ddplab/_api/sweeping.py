@@ -220,7 +220,8 @@ def _too_many(what: str) -> ValueError:
 
 
 def _values(name: str, given: object) -> list[Any]:
-    if isinstance(given, str | bytes) or not isinstance(given, Iterable):
+    is_one_value = isinstance(given, str | bytes) or getattr(given, "ndim", None) == 0
+    if is_one_value or not isinstance(given, Iterable):
         raise TypeError(
             f"{name} must list the values to try, as in {name}=[{given!r}]. "
             "Keywords of launch go into launch_options={...}."

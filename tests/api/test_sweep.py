@@ -151,6 +151,7 @@ def test_an_interrupt_shows_what_was_done(capsys):
     [
         ({"length": 5}, r"as in length=\[5\]"),
         ({"length": "45"}, "must list the values"),
+        ({"length": torch.tensor(5)}, "must list the values"),
         ({"length": []}, "is empty"),
         ({"length": [4, 4]}, "has 4 twice"),
         ({"length": [[4]]}, "a list cannot be a key"),

@@ -114,7 +114,7 @@ def test_a_result_that_one_process_does_not_repeat_is_no_agreement():
 @pytest.mark.parametrize("form", ["returned", "{:.0f}", "{}"])
 def test_a_large_count_that_is_off_by_one_is_no_agreement(form):
     def evaluate(rank):
-        count = torch.tensor(50_000.0 if rank == 0 else 1.0)
+        count = torch.tensor(5_000_000.0 if rank == 0 else 1.0)
         torch.distributed.all_reduce(count)
         if form != "returned":
             print("samples", form.format(count.item()), "accuracy 0.75")
