@@ -48,6 +48,7 @@ OPEN_ARCHIVE = "torch._C:PyTorchFileWriter.__init__"
 SAVE_SCRIPT_MODULE = "torch._C:ScriptModule.save"
 
 # Pretend GPUs
+BACKEND_OF = "torch.distributed:ProcessGroup._get_backend"
 PARSE_DEVICE = "torch._C:_nn._parse_to"
 MODES = "torch.overrides:_get_current_function_mode_stack"
 WITHOUT_MODES = "torch._C:DisableTorchFunction"
