@@ -1,21 +1,27 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# One worker more than two cores, since tests spend much of their time waiting for ranks.
+PYTEST = $(BIN)/pytest --nbval --numprocesses=3 --dist=loadscope $(PYTEST_FLAGS)
 
 # Notebooks must start the kernel of .venv, whatever else is installed.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 # The tests start hundreds of interpreters, which would each compile what they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: lab test lint pytest notebooks slides soak test-conda test-course test-odd test-pictures test-released test-wheel
+.PHONY: lab test test-slow test-all test-conda lint notebooks slides soak
 
 lab: .venv/course.installed
 	$(BIN)/ddplab lab ddplab-course $(LAB_FLAGS)
 
-test: lint pytest
+# The three tiers of tests. Their markers are described in docs/architecture.md.
+test: lint
+	$(PYTEST) -m "not slow and not exhaustive"
 
-# One worker more than two cores, since tests spend much of their time waiting for ranks.
-pytest: .venv/dev.installed
-	$(BIN)/pytest --nbval --numprocesses=3 --dist=loadscope
+test-slow: .venv/dev.installed
+	$(PYTEST) -m slow
+
+test-all: lint
+	$(PYTEST) -m ""
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
@@ -34,26 +40,6 @@ slides: .venv/dev.installed
 
 soak: .venv/dev.installed
 	$(BIN)/python -m benchmarks.soak
-
-# The whole course from a wheel and from a git URL, in clean environments. `test` runs one lesson.
-test-wheel: .venv/dev.installed
-	DDPLAB_TEST_INSTALL=all $(BIN)/pytest tests/test_install.py
-
-# Every answer and mutant, and each lesson backwards too. `test` runs a part.
-test-course: .venv/dev.installed
-	DDPLAB_TEST_COURSE=all $(BIN)/pytest --numprocesses=2 tests/course
-
-# Generated programs, correct and faulty. `test` runs a sample.
-test-odd: .venv/dev.installed
-	$(BIN)/python -m tests.odd
-
-# No label on top of another, for every size of loop. `test` runs a sample.
-test-pictures: .venv/dev.installed
-	DDPLAB_TEST_PICTURES=all $(BIN)/pytest --numprocesses=2 tests/show/test_pictures.py
-
-# Every lesson and solution of every release, on today's code. `test` runs two.
-test-released: .venv/dev.installed
-	DDPLAB_TEST_RELEASED=all $(BIN)/pytest --numprocesses=2 tests/released
 
 test-conda:
 	micromamba create --yes --prefix $(CURDIR)/.conda --file environment.yml

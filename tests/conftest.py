@@ -13,10 +13,21 @@ from hypothesis import settings
 import ddplab
 from tests.helpers import is_fork_server, leftovers, wait_until
 
+QUICK_LESSONS = ("00_start_here", "04_rank_zero_trap")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 # A shell starts background jobs with Ctrl-C ignored, and the tests of interrupts need it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses the tests
+def pytest_collection_modifyitems(items):
+    """Browser tests are slow, and so are all notebooks except for a sample."""
+    for item in items:
+        is_a_slow_notebook = item.path.suffix == ".ipynb" and item.path.stem not in QUICK_LESSONS
+        if is_a_slow_notebook or "page" in getattr(item, "fixturenames", ()):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):
@@ -24,7 +35,7 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
-@pytest.fixture(params=[False, True], ids=["warm", "fresh"])
+@pytest.fixture(params=[False, pytest.param(True, marks=pytest.mark.slow)], ids=["warm", "fresh"])
 def fresh(request):
     if not request.param and not psutil.LINUX:
         pytest.skip("warm starts need Linux")

@@ -24,6 +24,8 @@ THEIR_OLD_REQUIREMENTS = [
 # attrs stores the code that it generates in linecache, next to the notebook's cells.
 FIRST = f"""
 import attrs, {", ".join(VERSIONS)}
+
+pytestmark = pytest.mark.slow
 attrs.make_class("Point", ["x"])
 print({", ".join(f"{name}.__version__" for name in VERSIONS)})
 """

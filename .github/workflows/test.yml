@@ -16,7 +16,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: make test
+      - run: make test test-slow
 
   # The test suite needs POSIX signals and fork. What learners use does not.
   course:

@@ -13,6 +13,7 @@ from ddplab._cli import doctor, main
 from tests.helpers import is_alive, python, write
 
 
+@pytest.mark.slow
 def test_doctor_passes_here():
     lines = CliRunner().invoke(main, ["doctor"]).output.splitlines()
     # Another test, or the developer, may have a leftover rank just now.
@@ -72,6 +73,7 @@ def test_doctor_gives_a_remedy_for_each_failure(only, monkeypatch, tmp_path):
     assert "torch is 1.13" in only(doctor.versions) and "pip install" in only(doctor.widgets)
 
 
+@pytest.mark.slow
 def test_a_missing_private_hook_is_named_and_the_launch_goes_on(tmp_path):
     older_torch = "import torch\ndel torch.distributed._broadcast_coalesced"
     write(

@@ -9,6 +9,8 @@ import pytest
 import ddplab
 from tests.helpers import python, run_script, write
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def run(tmp_path, no_ghosts):

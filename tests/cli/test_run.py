@@ -27,6 +27,7 @@ def run(*args):
     return python("-m", "ddplab", "run", *args)
 
 
+@pytest.mark.slow
 def test_a_clean_script_gets_its_arguments_and_loses_nothing_at_exit(tmp_path):
     write(tmp_path / "src" / "sibling.py", "NAME = 'sibling'")
     body = """
@@ -76,6 +77,7 @@ def test_a_hang_in_a_module_as_text_json_and_html(tmp_path):
     assert "&lt;script&gt;" in page and "<script" not in page and "data:image/png" in page
 
 
+@pytest.mark.slow
 def test_ctrl_c_reports_and_leaves_nothing(tmp_path):
     script = write(tmp_path / "a.py", START + "    print(os.getpid())\n    time.sleep(600)")
     command = [sys.executable, "-m", "ddplab", "run", "-n", "1", script]

@@ -166,6 +166,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGHUP", "SIGKILL"])
 def test_a_signal_leaves_the_files_as_they_were_and_no_temporary_folder(name, project, no_ghosts):
     script, number = write(project / "train.py", SCRIPT), signal.Signals[name]

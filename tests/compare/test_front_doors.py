@@ -34,6 +34,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("way", "code", "verdict", "says"),
     [

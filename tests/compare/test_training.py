@@ -106,6 +106,7 @@ CORRECT = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CORRECT)
 def test_a_correct_job_agrees(name):
     job, says = CORRECT[name]

@@ -10,6 +10,8 @@ import torch.multiprocessing as mp
 from ddplab import course
 from tests.helpers import free_port, write
 
+pytestmark = pytest.mark.slow
+
 # While the group is alive, each rank notes where it and its launcher are listening.
 RANK = """
     import json, os, sys

@@ -147,6 +147,7 @@ def test_a_pass_shows_the_prints_of_one_input():
     assert result and result.message.endswith("The ranks printed:\n    [rank 0] rank 26")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "loop",
     [
@@ -163,6 +164,7 @@ def test_an_endless_loop_is_told_as_one(loop):
     assert result.run._report.trace.cutoff is None and "that loop to end" in result.hints[0]
 
 
+@pytest.mark.slow
 def test_a_slow_answer_is_not_wrong(monkeypatch):
     monkeypatch.setattr("ddplab.course.checker.attempts._LIMITS", {"warm": (3, 3), "fresh": (9, 9)})
     assert changed("locate", "    return", "    __import__('time').sleep(0.15)\n    return")

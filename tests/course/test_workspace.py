@@ -4,9 +4,12 @@ import contextlib
 from pathlib import Path
 
 import psutil
+import pytest
 
 from tests.course.kernel import lesson
 from tests.helpers import is_alive, wait_until
+
+pytestmark = pytest.mark.slow
 
 
 def processes(candidates, text):

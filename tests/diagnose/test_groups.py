@@ -61,6 +61,7 @@ def test_a_bug_in_that_world_is_told_with_the_first_numbers(tmp_path):
     assert run.findings[0].message.endswith("Rank 1 did not.")
 
 
+@pytest.mark.slow
 def test_a_recording_of_such_a_job_accuses_nobody(tmp_path):
     source = """
         init()

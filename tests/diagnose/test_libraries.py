@@ -71,6 +71,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.slow
 def test_run_and_record_take_a_library_too(project, tmp_path):
     write(tmp_path / "job.py", SCRIPT)
     done = python("-m", "ddplab", "run", "-n2", "--library", "project", "job.py", cwd=tmp_path)

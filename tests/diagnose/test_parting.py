@@ -112,6 +112,7 @@ def test_a_long_stretch_of_python_does_not_hide_a_later_parting():
     assert first_finding(program).parted.line == line_of(program, "if rank")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["a long stretch", "a debugger"])
 def test_where_lines_were_missed_the_report_says_that_it_guesses(way):
     def program(rank):
@@ -127,6 +128,7 @@ def test_where_lines_were_missed_the_report_says_that_it_guesses(way):
     assert (finding.kind, finding.parted) == ("only-some-ranks", None) and GUESS in finding.why
 
 
+@pytest.mark.slow
 def test_a_recording_words_its_guess_as_one(tmp_path):
     record(tmp_path, "init()\nfor _ in range(2 + rank):\n    dist.barrier()", ranks=2)
     (finding,) = ddplab.explain(tmp_path / "out").findings

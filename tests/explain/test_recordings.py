@@ -77,6 +77,7 @@ def edit(file, change):
     file.write_text("".join(json.dumps(event) + "\n" for events in lines for event in events))
 
 
+@pytest.mark.slow
 def test_it_is_explained_while_it_hangs_and_after_it_was_killed(recording):
     folder, live = recording
     assert live.status == "hung" and live.findings == ddplab.explain(folder).findings
@@ -122,6 +123,7 @@ def test_a_damaged_file_is_named(files):
         ddplab.explain(files[0].parent)
 
 
+@pytest.mark.slow
 def test_after_a_restart_both_attempts_are_told(tmp_path):
     source = """
         import os, signal, time, torch, torch.distributed as dist
@@ -170,6 +172,7 @@ def test_bad_input(args, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_kind_can_be_ignored(tmp_path):
     source = """
         init()

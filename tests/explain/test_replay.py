@@ -36,6 +36,7 @@ KILLED = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "said"),
     [
@@ -52,6 +53,7 @@ def test_a_recording_in_which_no_rank_waits(tmp_path, body, said):
     assert said in finding.message and "replayed" in finding.why
 
 
+@pytest.mark.slow
 def test_calls_in_a_sound_order_are_not_accused(tmp_path):
     assert [done.returncode for done in record(tmp_path, START + CORRECT, ranks=2)] == [0, 0]
     ddplab.explain(tmp_path / "out").assert_clean()

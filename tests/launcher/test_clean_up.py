@@ -89,6 +89,7 @@ def start_job(sleeper, door):
     return job
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("door", "number", "is_for_all"),
     [
@@ -111,6 +112,7 @@ def test_a_job_that_is_ended_by_a_signal_leaves_nothing(sleeper, scratch, door, 
     assert leftovers(scratch) == []
 
 
+@pytest.mark.slow
 def test_stopped_helpers_leave_nothing_when_the_launching_process_dies(sleeper, scratch):
     job = start_job(sleeper, "run")
     send(signal.SIGSTOP, [job, sleeper.keeper.parent(), sleeper.keeper])
@@ -223,6 +225,7 @@ def test_a_full_disk_is_one_error_from_the_command_line(no_ghosts, tmp_path, siz
     )
 
 
+@pytest.mark.slow
 def test_no_room_for_the_port_is_one_error(no_ghosts):
     code = "import ddplab\ntry: ddplab.launch(print, 1, fresh=False)\nexcept OSError as e: print(e)"
     done = with_room_for(4, "-c", code)  # as much as tempfile writes to try a folder out

@@ -113,6 +113,7 @@ def test_ddps_own_calls_can_be_hit():
     assert "backward()" in finding.sites[0].stack[0].source
 
 
+@pytest.mark.slow
 def test_a_script_counts_calls_as_a_function_does(tmp_path):
     source = """
         import torch, torch.distributed as dist

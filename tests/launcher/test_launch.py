@@ -78,6 +78,7 @@ def test_the_surroundings_are_those_at_the_launch(launch, tmp_path, monkeypatch)
     assert launch(program, 1).results == [(os.getcwd(), sys.path, {"DDPLAB_TEST_NEW": "new"})]
 
 
+@pytest.mark.slow
 def test_a_variable_that_torch_reads_at_import_takes_effect(launch, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     assert launch(lambda rank: torch.get_num_threads(), 1).results == [1]
@@ -118,6 +119,7 @@ def test_a_rank_may_use_dataloader_workers(launch, method):
     assert launch(program, 2).results == [56, 56]
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard_and_plain_pickle_finds_its_classes(
     fresh, tmp_path, no_ghosts
 ):
@@ -144,6 +146,7 @@ def test_a_script_needs_no_main_guard_and_plain_pickle_finds_its_classes(
     assert (done.stdout, done.stderr) == ("top\n[Note(rank=0), Note(rank=1)]\n", "")
 
 
+@pytest.mark.slow
 def test_it_works_from_a_test_module_that_cannot_be_imported(tmp_path):
     write(
         tmp_path / "checks" / "test_it.py",

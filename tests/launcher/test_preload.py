@@ -62,6 +62,7 @@ def seen(tmp_path_factory):
     return json.loads((folder / "seen.json").read_text())
 
 
+@pytest.mark.slow
 def test_a_library_is_ready_in_the_ranks_only_once_we_have_imported_it(seen):
     assert seen["before"] == [] and seen["after"] == list(preload.TESTED)
 

@@ -14,6 +14,8 @@ from ddplab._launcher.channel import Channel
 from ddplab._launcher.job import Options
 from tests.helpers import is_alive, wait_until, write
 
+pytestmark = pytest.mark.slow
+
 
 def family(process):
     return process.children(recursive=True)

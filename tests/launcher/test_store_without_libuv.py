@@ -3,7 +3,11 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.helpers import python, write
+
+pytestmark = pytest.mark.slow
 
 RANK = """
     import importlib, json, os, sys

@@ -93,6 +93,7 @@ def test_a_long_cell_streams_and_can_be_interrupted(kernel, flag):
     assert kernel.value("ddplab.launch(lambda rank: rank).results") == "[0, 1]"
 
 
+@pytest.mark.slow
 def test_two_kernels_launch_side_by_side_and_a_killed_one_leaves_nothing(kernel, flag, scratch):
     with contextlib.closing(Kernel(TMPDIR=str(scratch))) as doomed:
         process = psutil.Process(int(doomed.value("os.getpid()")))

@@ -1,22 +1,23 @@
-"""A fixed sample of what `python -m tests.odd` runs."""
+"""Generated programs with fixed seeds. `python -m tests.odd` tries other seeds."""
 
 import re
 
 import pytest
 
+from tests.helpers import sampled
 from tests.odd import alarm, correct, faulty, parted_line, run
 
 # Between them, these hold every correct fragment. A new fragment changes what each seed gives.
 CORRECT_SEEDS = [0, 1, 2, 3, 4, 9, 15, 64, 118, 220, 451, 490]
 
 
-@pytest.mark.parametrize("seed", CORRECT_SEEDS)
+@pytest.mark.parametrize("seed", sampled(range(500), CORRECT_SEEDS[:3], CORRECT_SEEDS))
 def test_a_correct_program_raises_no_alarm(seed):
     result = run(correct(seed))
     assert not alarm(result), str(result)
 
 
-@pytest.mark.parametrize("seed", range(13), ids=lambda seed: faulty(seed).sort)
+@pytest.mark.parametrize("seed", sampled(range(260), range(3), range(13)))
 def test_a_fault_is_traced_to_its_line(seed):
     program = faulty(seed)
     result = run(program)

@@ -48,6 +48,7 @@ def test_lightning_leaves_the_eval_sampler_alone_and_metrics_work_in_its_modules
     assert sorted(i for shard in seen for i in shard) == list(range(100)) and set(means) == {49.5}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("workers", "method"), [(0, None), (2, "fork"), (1, "spawn")])
 def test_a_stream_is_sharded_over_ranks_and_workers(workers, method):
     stream = p.ShardedStream(range(11))
@@ -58,6 +59,7 @@ def test_a_stream_is_sharded_over_ranks_and_workers(workers, method):
     assert on_ranks(program, 2) == [[0, 2, 4, 6, 8, 10], [1, 3, 5, 7, 9]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [None, "spawn"])
 def test_a_stream_that_another_rank_made_gives_each_rank_its_own_share(method):
     def program(rank):

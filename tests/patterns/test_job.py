@@ -65,6 +65,7 @@ def job(rank, kind, folder, save_at=(), resume_from=None):
     return losses, whole(model), parts["mean"].compute(), torch.rand(1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kinds", "size"), [(["ddp", "fsdp"], 2), (["hsdp", "fsdp and tp"], 4)])
 def test_a_resumed_run_equals_an_unbroken_one(kinds, size, tmp_path):
     epoch = 8 // size

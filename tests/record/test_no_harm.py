@@ -172,6 +172,7 @@ def test_a_destroyed_group_closes_at_once(tmp_path):
     assert "by peer" in first.stderr and "Timed out" not in first.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "status", "said"),
     [

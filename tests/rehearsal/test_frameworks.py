@@ -2,9 +2,12 @@
 
 import os
 
+import pytest
 import torch
 
 import ddplab
+
+pytestmark = pytest.mark.slow
 
 LIGHTNING = """
     import lightning, tempfile, torch

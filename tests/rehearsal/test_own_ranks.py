@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
     import os, signal, sys, torch, torch.distributed as dist, torch.multiprocessing as mp
     HAS_GPU = torch.cuda.is_available()

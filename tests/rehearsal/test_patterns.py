@@ -17,6 +17,7 @@ from ddplab.course.checker import attempts
 from ddplab.course.exercises import EXERCISES
 from ddplab.course.exercises.kinds import Solve
 from tests.course.answering import is_mystery, solution, verdict
+from tests.helpers import sampled
 from tests.rehearsal.inputs import OnTheGpu
 
 CURVES = ["ROC", "PrecisionRecallCurve", "BinnedROC", "BinnedPrecisionRecallCurve"]
@@ -87,6 +88,7 @@ def on_gpus(rank, device, folder):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cuda", "cpu"])
 def test_each_pattern_takes_either_device_under_nccl_and_answers_on_it(device, tmp_path):
     run = ddplab.launch(on_gpus, 2, args=(device, tmp_path), rehearse=True, timeout=120)
@@ -99,7 +101,7 @@ def test_each_pattern_takes_either_device_under_nccl_and_answers_on_it(device, t
 SOLVED = [n for n, e in EXERCISES.items() if isinstance(e, Solve) and n != "follow_the_device"]
 
 
-@pytest.mark.parametrize("name", SOLVED)
+@pytest.mark.parametrize("name", sampled(SOLVED, slow=SOLVED[::10]))
 def test_each_solution_passes_with_its_inputs_on_pretend_gpus(name, monkeypatch):
     packed = attempts._packed
 
