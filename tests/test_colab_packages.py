@@ -13,6 +13,8 @@ from nbclient import NotebookClient
 from notebooks import build
 from tests.helpers import python
 
+pytestmark = pytest.mark.slow
+
 VERSIONS = {"IPython": "7.34.0", "ipykernel": "6.17.1", "ipywidgets": "7.7.1"}
 THEIR_OLD_REQUIREMENTS = [
     "backcall",
@@ -24,8 +26,6 @@ THEIR_OLD_REQUIREMENTS = [
 # attrs stores the code that it generates in linecache, next to the notebook's cells.
 FIRST = f"""
 import attrs, {", ".join(VERSIONS)}
-
-pytestmark = pytest.mark.slow
 attrs.make_class("Point", ["x"])
 print({", ".join(f"{name}.__version__" for name in VERSIONS)})
 """

@@ -67,22 +67,27 @@ def _richest(
         return _without(report_of(load(saved[0])), ignore), saved
     if dumped := [file for file in files if kinds[file] == "dump"]:
         return _dumps(dumped, ignore), dumped
-    texts = [file for file in files if not _flaw(file)]
+    texts = [file for file in files if not _flaw(file) and _has_text(file)]
     if not texts and files:
-        raise InputError(" ".join(f"{file} {_flaw(file)}." for file in files[:_MOST_NAMED]))
+        reasons = (f"{file} {_flaw(file) or 'is not a text file'}." for file in files[:_MOST_NAMED])
+        raise InputError(" ".join(reasons))
     opened = (as_text(file.open("rb")) for file in texts)
     return explain_logs(opened, ", ".join(map(str, named)), ignore), texts
 
 
 def _flaw(file: Path) -> str:
-    """Why a file cannot be read as a log."""
-    head, middle, end = _samples(file)
+    """Why a file cannot be read, whatever its kind."""
+    head, _, _ = _samples(file)
     if len(head) < _GLANCE and not head.strip(b"\0 \t\r\n\xef\xbb\xbf\xff\xfe"):
         return "is empty"
     if head.startswith(_PACKED) and _TORCH_SAVE not in head:
         return "is compressed, so unpack it first"
-    # A crash can leave binary data in one part of a log, so one readable part is enough.
-    return "" if any(map(_is_text, (head, middle, end))) else "is not a text file"
+    return ""
+
+
+def _has_text(file: Path) -> bool:
+    """A crash can leave binary data in one part of a log, so one readable part is enough."""
+    return any(map(_is_text, _samples(file)))
 
 
 def _samples(path: Path) -> list[bytes]:
@@ -112,7 +117,7 @@ def _unused(files: list[Path], named: list[Path], used: Collection[Path]) -> lis
     forms, counted = set(map(form, used)), set(used)
     left = [f for f in files if f not in counted and (f in named or form(f) in forms)]
     notes = [
-        f"{file} was left out: it {_flaw(file) or 'is damaged, or of a kind that tells less'}."
+        f"{file} was left out: it {_flaw(file) or 'is damaged, or is another kind of file'}."
         for file in left[:_MOST_NAMED]
     ]
     if len(left) > _MOST_NAMED:
