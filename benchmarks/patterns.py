@@ -96,7 +96,7 @@ def metrics() -> None:
     )
     row("1,000 bins, 6 M and 60 M scores", f"{small[0]:.2f} s and {large[0]:.2f} s")
     peaks = f"{small[1]:.1f} MB and {large[1]:.1f} MB"
-    row("  peak extra memory", peaks, "the same, to 1 MB", large[1] < small[1] + 1)
+    row("  peak extra memory", peaks, "grows by under 1 MB", large[1] < small[1] + 1)
 
 
 def gathering(rank: int, how: str, is_large: bool) -> Action:
