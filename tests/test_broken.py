@@ -56,6 +56,7 @@ def is_as_one_process(name, by_rank):
     return not any(differences(got, ([alone[0]] * len(by_rank), alone[1]), Tolerance(1e-5, 0)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", SIZES)
 def test_every_fix_equals_one_process(size):
     assert [

@@ -19,6 +19,7 @@ def test_the_decks_were_built_from_the_present_sources():
     assert build.GUIDE.read_text(encoding="utf-8") == build.guide(), "run `make slides`"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_the_code_on_a_slide_does_what_the_slide_says(name):
     example = EXAMPLES[name]

@@ -126,6 +126,7 @@ def test_without_our_record_nothing_is_replaced(copy, newer_course):
     assert "updated 0, kept 1" in lab(copy)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "given", [[], ["--ip=127.0.0.1"], ["--ServerApp.ip", "127.0.0.1"]], ids=str
 )

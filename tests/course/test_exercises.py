@@ -27,6 +27,7 @@ def test_every_exercise_stands_in_one_lesson_and_there_are_ten_puzzles_and_five_
     assert (len(exercises["puzzles.ipynb"]), len(exercises["17_mysteries.ipynb"])) == (10, 5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name, e in EXERCISES.items() if isinstance(e, Solve)])
 def test_the_inputs_are_the_same_every_time(name):
     exercise = EXERCISES[name]

@@ -67,16 +67,19 @@ def test_a_library_is_ready_in_the_ranks_only_once_we_have_imported_it(seen):
     assert seen["before"] == [] and seen["after"] == list(preload.TESTED)
 
 
+@pytest.mark.slow
 def test_each_library_works_in_a_forked_rank_and_knows_which_it_is(seen):
     for rank, used in enumerate(seen["used"]):
         assert (used["ranks"], used["mean"], used["score"]) == ([rank] * 4, 0.5, 0)
 
 
+@pytest.mark.slow
 def test_the_ranks_do_not_share_their_random_numbers(seen):
     first, second = (used["random"] for used in seen["used"])
     assert first[0] != second[0] and first[1] != second[1]
 
 
+@pytest.mark.slow
 def test_an_edit_to_the_users_module_still_counts(seen):
     assert seen["edited"] == 2
 
