@@ -18,7 +18,7 @@ test: lint
 	$(PYTEST) -m "not slow and not exhaustive"
 
 test-slow: .venv/dev.installed
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow and not exhaustive"
 
 test-all: lint
 	$(PYTEST) -m ""

@@ -23,11 +23,13 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` chooses the tests
 def pytest_collection_modifyitems(items):
-    """Browser tests are slow, and so are all notebooks except for a sample."""
+    """Browser tests and most lessons are slow. The solved copies of the lessons are exhaustive."""
     for item in items:
         is_a_slow_notebook = item.path.suffix == ".ipynb" and item.path.stem not in QUICK_LESSONS
         if is_a_slow_notebook or "page" in getattr(item, "fixturenames", ()):
             item.add_marker(pytest.mark.slow)
+        if item.path.parent.name == "solutions":
+            item.add_marker(pytest.mark.exhaustive)
 
 
 def pytest_runtest_setup(item):

@@ -88,7 +88,7 @@ def test_a_mistake_that_finishes_is_wrong_at_just_the_sizes_that_it_states(size)
         assert is_as_one_process(twin.name, seen) == (size not in twin.sizes), twin.name
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", [twin.name for twin in TWINS if twin.symptom != "wrong number"])
 def test_a_hang_or_an_error_shows_at_each_size_that_it_states(name):
     twin, (kind, error) = broken.get(name), SYMPTOMS[name]

@@ -37,7 +37,7 @@ def test_a_picture_has_the_line_numbers_of_the_code_beside_it():
     assert frames and all(lines[frame.line - 1].strip() == frame.source for frame in frames)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", commands.COMMANDS)
 def test_a_command_does_what_the_slide_says(name):
     done, command = commands.outcomes()[name], commands.COMMANDS[name]

@@ -175,6 +175,7 @@ def test_record_warns_if_no_rank_was_recorded(tmp_path):
     assert done.returncode == 0 and done.stderr.count("no rank was recorded") == 1
 
 
+@pytest.mark.exhaustive
 def test_record_follows_lightning_under_plain_python(tmp_path):
     write(
         tmp_path / "a.py",

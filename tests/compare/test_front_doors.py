@@ -38,10 +38,22 @@ SCRIPT = """
 @pytest.mark.parametrize(
     ("way", "code", "verdict", "says"),
     [
-        ("mean", 0, "agrees", "OK: 2 ranks agree with one process in the gradients"),
+        pytest.param(
+            "mean",
+            0,
+            "agrees",
+            "OK: 2 ranks agree with one process in the gradients",
+            marks=pytest.mark.exhaustive,
+        ),
         ("sum", 1, "differs", "Differs: at step 1, the gradient on 2 ranks is exactly half"),
         ("resume", 0, "agrees", "OK: 2 ranks agree with one process in the gradients"),
-        ("copy", 3, "inconclusive", "Inconclusive: a later run read copy.pt (line"),
+        pytest.param(
+            "copy",
+            3,
+            "inconclusive",
+            "Inconclusive: a later run read copy.pt (line",
+            marks=pytest.mark.exhaustive,
+        ),
     ],
 )
 def test_the_command(way, code, verdict, says, tmp_path, monkeypatch, no_ghosts):

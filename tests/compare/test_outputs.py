@@ -18,7 +18,7 @@ from tests.compare.jobs import DDP, Job, compare, data, network, sharded
 WRONG_NUMBERS = [t for t in map(broken.get, broken.names()) if t.symptom == "wrong number"]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("twin", WRONG_NUMBERS, ids=lambda twin: twin.name)
 def test_a_twin_with_a_wrong_number_is_caught_and_its_fix_agrees(twin):
     run, text = compare(twin.broken, twin.world_size)

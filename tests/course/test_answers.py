@@ -14,9 +14,9 @@ GIVEAWAYS = re.compile(r"`|all_|broadcast|isend|no_sync|set_epoch|contiguous|sor
 
 
 def cases(corpus):
-    """CI tries one answer to each exercise, and `make test` does so for every tenth exercise."""
+    """`make test` tries one answer to every tenth exercise, and CI one to every third."""
     one_each = list({name: (name, why) for name, why in corpus}.values())
-    return sampled(corpus, quick=one_each[::10], slow=one_each)
+    return sampled(corpus, quick=one_each[::10], slow=one_each[::3])
 
 
 def test_every_exercise_has_both_kinds():

@@ -39,7 +39,7 @@ def test_each_solution_has_mutants_and_each_exception_fits_one():
     assert sum(is_harmless(*key) for key in MUTANTS) == len(HARMLESS)
 
 
-@pytest.mark.parametrize("key", sampled(MUTANTS, slow=list(MUTANTS)[::20]))
+@pytest.mark.parametrize("key", sampled(MUTANTS, slow=list(MUTANTS)[::60]))
 def test_a_small_change_is_noticed(key):
     name, change = key
     result = verdict(name, MUTANTS[name, change])

@@ -4,7 +4,6 @@ import pytest
 
 from notebooks import build
 from tests.course.kernel import lesson
-from tests.helpers import sampled
 
 # These cells tell what is there, so they must change. test_workspace.py compares the ghosts'
 # number with the real processes.
@@ -12,7 +11,8 @@ CHANGING = ("%%writefile", "len(ghosts())")
 LESSONS = [source.stem for source in build.sources() if source.stem != "index"]
 
 
-@pytest.mark.parametrize("name", sampled(LESSONS, slow=LESSONS[:1]))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", LESSONS)
 def test_every_cell_twice(name, tmp_path):
     with lesson(name, tmp_path) as kernel:
         first = {}

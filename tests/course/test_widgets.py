@@ -14,7 +14,7 @@ def named(widget, kind, description):
     return next(part for part in parts(widget, kind) if part.description == description)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "make",
     [
@@ -136,7 +136,7 @@ def test_the_playground_says_what_is_wrong_with_an_edit(code, said):
     assert said in playground.run() and "<u>" not in playground.result.value
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "name", [name for name in broken.names() if broken.get(name).symptom == "wrong number"]
 )

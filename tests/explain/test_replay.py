@@ -36,7 +36,7 @@ KILLED = """
 """
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("body", "said"),
     [

@@ -37,7 +37,7 @@ def computed(metric, *columns):
     return metric.compute()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_each_equals_the_hardened_version(size):
     def same(name, *args, hardened=None):
         expected = (hardened or getattr(p, name))(*copy.deepcopy(args))

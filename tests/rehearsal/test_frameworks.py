@@ -34,6 +34,7 @@ LIGHTNING = """
 """
 
 
+@pytest.mark.exhaustive
 def test_lightning_shards_over_two_nodes(run):
     options = "strategy='fsdp', devices=1, num_nodes=2, precision='bf16-mixed'"
     done, report = run(LIGHTNING.replace("OPTIONS", options), "--cpu")

@@ -49,6 +49,7 @@ def test_it_runs_once_and_its_new_interpreters_have_the_gpus_too(run):
     assert "started these ranks itself (line 27)" in report["notes"][0]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("start", "status", "said"),
     [
