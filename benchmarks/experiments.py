@@ -14,7 +14,8 @@ import ddplab
 from benchmarks.launcher import reduce_once, spawn
 from benchmarks.measure import heading, row, seconds, spread
 from ddplab import patterns
-from ddplab._launcher import standby, system
+from ddplab._launcher import system
+from ddplab._launcher.client import connection
 
 LINK = ddplab.Link(bandwidth=20e6, latency=0.01)  # lesson 02's
 WAYS = ("naive", "tree", "ring")
@@ -43,7 +44,7 @@ def after_a_pause() -> None:
         ours.append(seconds(lambda: ddplab.launch(reduce_once, 4, fresh=True)))
     pause()
     held = sum(p.memory_full_info().pss for p in psutil.Process().children(recursive=True))
-    standby.drop()
+    connection.drop_pool()
     row("the pause, until the standbys are ready", spread(pauses))
     row("their memory", f"{held / 1e6:.0f} MB")
     row("fresh launch after it, 4 ranks", spread(ours))

@@ -23,7 +23,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks
 import ddplab
 from benchmarks.measure import heading, row, seconds
 from ddplab._record import calls, checksums, patching
-from ddplab.course.workspace import on_loopback
+from ddplab.course.helpers import on_loopback
 
 
 @contextlib.contextmanager

@@ -188,7 +188,7 @@ def is_alive(pid: int) -> bool:
 def main(count: int) -> bool:
     heading("Soak")
     is_well = in_a_row("warm", count, processes=2)  # the kernel and the fork server
-    # the kernel, a guard, a keeper and four standby interpreters
+    # the kernel, a reaper, an agent and four prewarmed interpreters
     is_well &= in_a_row("fresh", count // 10, processes=7, DDPLAB_FRESH="1")
 
     with ThreadPoolExecutor(8) as pool:

@@ -3,11 +3,11 @@
 import importlib
 from typing import Any
 
-from ddplab._api.comparing import compare
-from ddplab._api.explaining import explain
-from ddplab._api.launching import launch
+from ddplab._api.compare import compare
+from ddplab._api.explain import explain
+from ddplab._api.launch import launch
 from ddplab._api.run import Run, RunError, load
-from ddplab._api.sweeping import Sweep, sweep
+from ddplab._api.sweep import Sweep, sweep
 from ddplab._trace.faults import Delay, Kill, Link
 from ddplab._trace.findings import Finding
 
@@ -36,6 +36,6 @@ def __getattr__(name: str) -> Any:
 
 def load_ipython_extension(shell: Any) -> None:
     """What `%load_ext ddplab` calls. It adds the cell magic `%%ranks`."""
-    from ddplab import _magic
+    from ddplab._notebook import magic
 
-    _magic.register(shell)
+    magic.register(shell)

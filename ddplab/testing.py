@@ -4,12 +4,12 @@ import pickle
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ddplab._api.launching import launch
+from ddplab._api.launch import launch
 from ddplab._api.run import report_of
 from ddplab._compare.differences import Tolerance, differences
+from ddplab._display.report import text
 from ddplab._launcher.pickling import why_unpicklable
 from ddplab._trace import words
-from ddplab.show import text
 
 __all__ = ["assert_picklable", "assert_same_on_any_world_size"]
 

@@ -25,7 +25,7 @@ import nbformat
 from nbclient import NotebookClient
 from nbformat import NotebookNode, v4
 
-from ddplab.course import syllabus
+from ddplab.course import learner_progress
 
 HERE = Path(__file__).parent
 VERSIONS = re.compile(
@@ -101,7 +101,7 @@ def notebooks(source: Path) -> Iterator[tuple[Path, NotebookNode]]:
 
 
 @functools.cache
-def lessons() -> list[syllabus.Lesson]:
+def lessons() -> list[learner_progress.Lesson]:
     """What the start page and `course.predict` need to know."""
     found = []
     for source in (source for source in sources() if source.stem != "index"):
@@ -111,13 +111,15 @@ def lessons() -> list[syllabus.Lesson]:
         exercises = re.findall(r'course\.check\("(\w+)"', text)
         predictions = {
             _name(source, one): [
-                syllabus.Option(option.replace("`", ""), why_not.replace("`", ""))
+                learner_progress.Option(option.replace("`", ""), why_not.replace("`", ""))
                 for option, why_not in _options(one)
             ]
             for one in PREDICTION.finditer(text)
         }
         file = f"{source.stem}.ipynb"
-        found.append(syllabus.Lesson(file, title, track, time, goal, exercises, predictions))
+        found.append(
+            learner_progress.Lesson(file, title, track, time, goal, exercises, predictions)
+        )
     return found
 
 
@@ -181,8 +183,8 @@ def _version(cells: list[NotebookNode], version: str) -> NotebookNode:
 
 def main(names: list[str]) -> None:
     listed = msgspec.json.format(msgspec.json.encode(lessons()), indent=1) + b"\n"
-    if syllabus.FILE.read_bytes() != listed:  # A kernel may be reading it.
-        syllabus.FILE.write_bytes(listed)
+    if learner_progress.SYLLABUS.read_bytes() != listed:  # A kernel may be reading it.
+        learner_progress.SYLLABUS.write_bytes(listed)
     for source in sources():
         if names and not source.name.startswith(tuple(names)):
             continue

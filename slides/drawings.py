@@ -5,10 +5,9 @@ Each shows what an example's ranks did, unless its title calls it a diagram or a
 
 from collections.abc import Sequence
 
+from ddplab._display.figures.canvas import MARGIN, WIDTH, Picture, Sheet
+from ddplab._display.palette import ALARM, FAINT, INK, PALE, PALE_ALARM, ink_on, rank_colour
 from ddplab.course import runs
-from ddplab.show.palette import ALARM, FAINT, INK, PALE, PALE_ALARM, ink_on, rank_colour
-from ddplab.show.picture import Picture
-from ddplab.show.sheet import MARGIN, WIDTH, Sheet
 from slides.examples import EXAMPLES
 from slides.examples.evaluation import is_right
 

@@ -6,7 +6,7 @@ import textwrap
 
 from ddplab import course
 from ddplab._api.run import report_of
-from ddplab.show import layout
+from ddplab._display.timeline import layout
 from slides import commands, drawings, images, measurements
 from slides.examples import EXAMPLES
 
@@ -22,7 +22,7 @@ def code(name: str) -> str:
 def printed(name: str) -> str:
     """What each rank printed, and how it ended."""
     run, rows = EXAMPLES[name].run, ["| Rank | Prints | And has |", "|---|---|---|"]
-    for rank, ending in enumerate(layout.endings(report_of(run).trace)):
+    for rank, ending in enumerate(layout.rank_endings(report_of(run).trace)):
         output = ", ".join(f"`{line}`" for line in run.outputs[rank].splitlines())
         rows.append(f"| {rank} | {output or 'nothing'} | {ending} |")
     return "\n".join(rows)

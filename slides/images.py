@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from matplotlib.text import Text
 from PIL import Image, ImageOps
 
-from ddplab.show import sheet
-from ddplab.show.picture import Picture
+from ddplab._display.figures import canvas
+from ddplab._display.figures.canvas import Picture
 
 _SHOWN_DPI = 120  # A figure's ten inches are then the 1,200 px between a slide's margins.
 _STORED_DPI = 180  # for a projector with 1,920 pixels
@@ -38,14 +38,14 @@ def animation(frames: Sequence[tuple[Drawing, int]], description: str) -> str:
 
 
 def _enlarged(draw: Drawing, has_title: bool) -> Picture:
-    with sheet.no_text_under(_POINTS):
+    with canvas.no_text_under(_POINTS):
         figure = draw()
     for axes in figure.axes:
         axes.tick_params(labelsize=_POINTS)
     for text in figure.findobj(Text):
         text.set_fontsize(max(text.get_fontsize(), _POINTS))
         is_title = text in figure.texts and text.get_text() == figure.get_suptitle()
-        if text.get_gid() == sheet.NOTE or (is_title and not has_title):
+        if text.get_gid() == canvas.NOTE or (is_title and not has_title):
             text.set_visible(False)
     return figure
 

@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader
 
 import ddplab
 from ddplab import course, patterns
-from ddplab.course import all_reduce_runs
-from ddplab.show.picture import Picture
+from ddplab._display.figures.canvas import Picture
+from ddplab.course import runs
 from slides.examples import frameworks
 from slides.worker import note_own_memory
 
@@ -32,7 +32,7 @@ def _median_ms(action: Callable[[], object]) -> float:
 
 def tensors_sent(way: str, world_size: int) -> float:
     """By the rank that sends the most."""
-    messages = [m for step in all_reduce_runs.steps(way, world_size) for m in step.messages]
+    messages = [m for step in runs.all_reduce_steps(way, world_size) for m in step.messages]
     chunks = [sum(len(m.chunks) for m in messages if m.source == r) for r in range(world_size)]
     return max(chunks) / world_size
 

@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from ddplab.course import syllabus
+from ddplab.course import learner_progress
 
 PARTS = Path(__file__).with_name("parts")
 MINUTES_A_SLIDE = 1.5  # with its share of the votes and questions
 LESSONS = {
     lesson.file.partition("_")[0]: lesson
-    for lesson in syllabus.lessons()
+    for lesson in learner_progress.all_lessons()
     if lesson.file[0].isdigit()
 }
 

@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from ddplab._display.report import html
 from ddplab._launcher.system import loopback_interface
-from ddplab.show import html
 
 
 def wait_until(condition, seconds=60):
@@ -47,7 +47,9 @@ def is_alive(pid):
 
 def is_fork_server(process):
     with contextlib.suppress(psutil.Error):
-        return process.ppid() == os.getpid() and "_launcher.server" in " ".join(process.cmdline())
+        return process.ppid() == os.getpid() and "_launcher.agent.fork_server" in " ".join(
+            process.cmdline()
+        )
     return False
 
 

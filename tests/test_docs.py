@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import ddplab
-from ddplab._diagnose.kinds import KINDS
+from ddplab._diagnose.rules import KINDS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("[ns]*/README.md")]

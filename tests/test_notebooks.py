@@ -7,9 +7,9 @@ import re
 import nbformat
 import pytest
 
-from ddplab._cli import course_copy
-from ddplab._trace.known_errors import KNOWN_ERRORS
-from ddplab.course import syllabus
+from ddplab._cli import lab
+from ddplab._logs.known_errors import KNOWN_ERRORS
+from ddplab.course import learner_progress
 from notebooks import build
 from tests.helpers import python
 
@@ -53,7 +53,7 @@ def ruff(cells, *options):
 
 
 def learners_cells(path):
-    return nbformat.reads(course_copy.for_the_learner(path.read_bytes()), 4).cells
+    return nbformat.reads(lab.for_the_learner(path.read_bytes()), 4).cells
 
 
 @pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
@@ -76,7 +76,7 @@ def test_each_prediction_has_one_folded_answer_before_the_next(path):
 
 
 def test_the_syllabus_was_built_from_the_present_sources():
-    assert syllabus.lessons() == build.lessons(), "run `make notebooks`"
+    assert learner_progress.all_lessons() == build.lessons(), "run `make notebooks`"
 
 
 @pytest.mark.parametrize("source", TAUGHT, ids=lambda source: source.stem)
@@ -117,7 +117,7 @@ def test_a_message_on_the_start_page_stands_in_the_lesson_that_it_leads_to():
     assert len(quoted) > 10
     for said, row in quoted:
         (file,) = re.findall(r"\((\w+\.ipynb)\)", row)
-        cells = json.loads(course_copy.for_the_learner((build.HERE / file).read_bytes()))["cells"]
+        cells = json.loads(lab.for_the_learner((build.HERE / file).read_bytes()))["cells"]
         outputs = [c.get("outputs") for c in json.loads((build.HERE / file).read_bytes())["cells"]]
         assert said in json.dumps([cells, outputs]), said
 

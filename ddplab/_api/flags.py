@@ -1,46 +1,76 @@
-"""Faults and the link as `%%ranks` and `ddplab run` spell them."""
+"""The launch options as flags. `%%ranks` and the command line both take theirs from this table."""
 
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
+from ddplab._diagnose.rules import KINDS
+from ddplab._launcher.job import Options
 from ddplab._trace.errors import InputError
 from ddplab._trace.faults import Delay, Fault, Kill, Link
 
-DELAY: dict[str, Any] = {
-    "metavar": "RANK:SECONDS[@CALL]",
-    "help": "Hold a rank before that call, or before each.",
-}
-KILL: dict[str, Any] = {
-    "metavar": "RANK[@CALL]",
-    "help": "Kill a rank before that call, or before its first.",
-}
-LINK: dict[str, Any] = {
-    "metavar": "BANDWIDTH[,LATENCY]",
-    "help": "Emulate a link for sends and receives: bytes a second, seconds.",
+
+class Flag(NamedTuple):
+    key: str  # the keyword under which `to_options` expects the value
+    help: str
+    metavar: str | None = None  # None for a switch, which takes no value
+    type: type = str
+    repeats: bool = False
+
+
+FLAGS = {
+    "--timeout": Flag("timeout", "Seconds that a rank may wait in one call.", "S", float),
+    "--deadline": Flag("deadline", "Seconds for the whole run.", "S", float),
+    "--let-hang": Flag("let_hang", "Wait for the backend's own timeout and error."),
+    "--fresh": Flag("fresh", "Start new interpreters instead of forking warm ones."),
+    "--rehearse": Flag("rehearse", "Run GPU code on the CPU, with simulated GPUs and NCCL."),
+    "--backend": Flag("backend", "gloo (the default) or nccl.", "NAME"),
+    "--device": Flag("device", "cpu (the default) or cuda.", "NAME"),
+    "--delay": Flag(
+        "delays",
+        "Delay a rank before that call, or before every call.",
+        "RANK:SECONDS[@CALL]",
+        repeats=True,
+    ),
+    "--kill": Flag(
+        "kills", "Kill a rank before that call, or before its first.", "RANK[@CALL]", repeats=True
+    ),
+    "--link": Flag(
+        "link",
+        "Emulate a slow link for sends and receives, in bytes per second and seconds.",
+        "BANDWIDTH[,LATENCY]",
+    ),
+    "--ignore": Flag("ignore", f"Hide one of {', '.join(KINDS)}.", "KIND", repeats=True),
+    "--library": Flag("libraries", "Never blame or quote this code.", "PATH", repeats=True),
 }
 _NUMBER = r"((?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)"
 
 
-def faults(delays: Iterable[str], kills: Iterable[str]) -> tuple[Fault, ...]:
-    found: list[Fault] = []
-    for text in delays:
-        match = re.fullmatch(rf"(\d+):{_NUMBER}(?:@(\d+))?", text)
-        if match is None:
-            raise InputError(f"--delay takes {DELAY['metavar']}, such as 1:0.5@3, not {text!r}.")
-        found.append(Delay(int(match[1]), float(match[2]), int(match[3]) if match[3] else None))
-    for text in kills:
-        match = re.fullmatch(r"(\d+)(?:@(\d+))?", text)
-        if match is None:
-            raise InputError(f"--kill takes {KILL['metavar']}, such as 1@3, not {text!r}.")
-        found.append(Kill(int(match[1]), int(match[2] or 1)))
-    return tuple(found)
+def to_options(
+    world_size: int, delays: Iterable[str], kills: Iterable[str], link: str | None, **others: Any
+) -> Options:
+    """The values of the flags, as `Options`. A flag whose value is None keeps its default."""
+    given = {key: value for key, value in others.items() if value is not None}
+    faults: tuple[Fault, ...] = (*map(_delay, delays), *map(_kill, kills))
+    return Options(world_size, faults=faults, link=None if link is None else _link(link), **given)
 
 
-def link(text: str | None) -> Link | None:
-    if text is None:
-        return None
-    match = re.fullmatch(rf"{_NUMBER}(?:,{_NUMBER})?", text)
-    if match is None:
-        raise InputError(f"--link takes {LINK['metavar']}, such as 20e6,0.002, not {text!r}.")
-    return Link(float(match[1]), float(match[2] or 0))
+def _delay(text: str) -> Delay:
+    rank, seconds, call = _parse("--delay", rf"(\d+):{_NUMBER}(?:@(\d+))?", text, "1:0.5@3")
+    return Delay(int(rank), float(seconds), int(call) if call else None)
+
+
+def _kill(text: str) -> Kill:
+    rank, call = _parse("--kill", r"(\d+)(?:@(\d+))?", text, "1@3")
+    return Kill(int(rank), int(call or 1))
+
+
+def _link(text: str) -> Link:
+    bandwidth, latency = _parse("--link", rf"{_NUMBER}(?:,{_NUMBER})?", text, "20e6,0.002")
+    return Link(float(bandwidth), float(latency or 0))
+
+
+def _parse(flag: str, pattern: str, text: str, example: str) -> tuple[str, ...]:
+    if match := re.fullmatch(pattern, text):
+        return match.groups("")
+    raise InputError(f"{flag} takes {FLAGS[flag].metavar}, such as {example}, not {text!r}.")

@@ -5,11 +5,11 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ddplab._display import notebook
+from ddplab._display.report import text
 from ddplab._trace import files
-from ddplab._trace.comparison import Verdict
-from ddplab._trace.findings import Finding, Status
+from ddplab._trace.findings import Finding, Status, Verdict
 from ddplab._trace.report import Report
-from ddplab.show import notebook, text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -68,11 +68,11 @@ class Run:
 
     def comparison_figure(self) -> "Figure":
         """A matplotlib figure of both runs' gradients, step by step."""
-        from ddplab.show import two_runs
+        from ddplab._display.figures import charts
 
         if not (self._report.comparison and self._report.comparison.points):
             raise ValueError("No step of this run was compared with one process.")
-        return two_runs.draw(self._report, self._report.comparison)
+        return charts.comparison_chart(self._report, self._report.comparison)
 
     def assert_clean(self) -> None:
         """Raise RunError unless the status is "ok", with no finding, and any comparison agrees."""
@@ -82,11 +82,11 @@ class Run:
 
     def timeline(self) -> "Figure":
         """A matplotlib figure with a lane for each rank."""
-        from ddplab.show import timeline
+        from ddplab._display.timeline import drawing
 
         if self._report.trace.is_recording and not self._report.has_timeline:
             raise ValueError("A log holds no calls, so there is no timeline to draw.")
-        return timeline.draw(self._report)
+        return drawing.draw(self._report)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the trace, findings and outputs, but not the results, for `ddplab.load`.

@@ -14,12 +14,12 @@ import click
 import psutil
 from packaging.requirements import Requirement
 
-from ddplab._api.launching import launch
+from ddplab._api.launch import launch
 from ddplab._api.run import report_of
 from ddplab._cli.lab import NEEDS_THE_EXTRA
+from ddplab._display.report.contents import plain
 from ddplab._launcher import system
-from ddplab._launcher.leftovers import rank_processes
-from ddplab.show.contents import plain
+from ddplab._launcher.system import rank_processes
 
 _GIGABYTES = 2.5  # a kernel and four fresh ranks
 _A_CELL = """

@@ -7,17 +7,18 @@ from pathlib import Path
 
 import click
 
-from ddplab._api import explaining
+from ddplab._api.explain import as_text, explain_logs
+from ddplab._api.explain import explain as explain_files
 from ddplab._api.run import report_of
 from ddplab._cli.reporting import (
     PROGRAM,
     file_options,
-    ignore_option,
-    library_option,
+    launch_option,
     report_and_exit,
 )
-from ddplab._diagnose.kinds import kinds_to_ignore
-from ddplab._launcher import prepare, system
+from ddplab._diagnose.rules import kinds_to_ignore
+from ddplab._launcher import system
+from ddplab._launcher.client import prepare
 from ddplab._record import startup
 from ddplab._trace.errors import InputError
 from ddplab._trace.report import Report
@@ -25,7 +26,7 @@ from ddplab._trace.user_files import library_paths
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@library_option
+@launch_option("--library")
 @click.argument("folder", type=click.Path(file_okay=False, writable=True, path_type=Path))
 @click.argument("argv", nargs=-1, required=True, metavar=PROGRAM)
 def record(libraries: tuple[str, ...], folder: Path, argv: tuple[str, ...]) -> None:
@@ -53,7 +54,7 @@ def record(libraries: tuple[str, ...], folder: Path, argv: tuple[str, ...]) -> N
 
 
 @click.command()
-@ignore_option
+@launch_option("--ignore")
 @file_options
 @click.argument("paths", nargs=-1, required=True, metavar="PATH...")
 def explain(
@@ -63,8 +64,8 @@ def explain(
 
     def make() -> Report:
         if paths != ("-",):
-            return report_of(explaining.explain(paths, ignore=ignore))
-        text = explaining.as_text(io.BufferedReader(sys.stdin.buffer))  # type: ignore[arg-type]
-        return report_of(explaining.explain_logs([text], "The input", kinds_to_ignore(ignore)))
+            return report_of(explain_files(paths, ignore=ignore))
+        text = as_text(io.BufferedReader(sys.stdin.buffer))  # type: ignore[arg-type]
+        return report_of(explain_logs([text], "The input", kinds_to_ignore(ignore)))
 
     report_and_exit(make, json_file, html_file)

@@ -10,11 +10,12 @@ from typing import Any, NoReturn
 import click
 import msgspec
 
-from ddplab._diagnose.kinds import KINDS
+from ddplab._api.flags import FLAGS
+from ddplab._diagnose.rules import KINDS
+from ddplab._display.report import html, text
 from ddplab._trace import writing
 from ddplab._trace.errors import InputError
 from ddplab._trace.report import Report
-from ddplab.show import html, text
 
 _JSON_FORMAT = 1
 _INCONCLUSIVE, _INTERRUPTED = 3, 130
@@ -22,12 +23,13 @@ _FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 PROGRAM = "(SCRIPT | -m MODULE) [ARGS]..."
 
 
-ignore_option = click.option(
-    "--ignore", multiple=True, metavar="KIND", help=f"Hide one of {', '.join(KINDS)}."
-)
-library_option = click.option(
-    "--library", "libraries", multiple=True, metavar="PATH", help="Never blame or quote this code."
-)
+def launch_option(name: str, **settings: Any) -> Callable[..., Any]:
+    """One of the launch options, as a click option."""
+    flag = FLAGS[name]
+    if flag.metavar is None:
+        return click.option(name, flag.key, is_flag=True, help=flag.help)
+    settings |= {"type": flag.type, "multiple": flag.repeats, "metavar": flag.metavar}
+    return click.option(name, flag.key, help=flag.help, **settings)
 
 
 def file_options(command: Callable[..., Any]) -> Callable[..., Any]:

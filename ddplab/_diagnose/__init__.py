@@ -6,19 +6,20 @@ and `causes` decides what is to blame for that. Each module of `kinds` then writ
 
 from collections.abc import Collection
 
-from ddplab._diagnose import replay, splits, summary
+from ddplab._diagnose import mismatch, summary
 from ddplab._diagnose.causes import (
+    cause_among_queued_calls,
     cause_despite_threads,
     cause_of_split,
     cause_of_waits,
     cause_of_wrong_answer,
 )
+from ddplab._diagnose.deadlock import stuck_ranks
 from ddplab._diagnose.evidence import Evidence
-from ddplab._diagnose.kinds import KINDS
-from ddplab._diagnose.waits import stuck_ranks
+from ddplab._diagnose.rank_state import is_fallout, timed_out
+from ddplab._diagnose.rules import KINDS
 from ddplab._trace.findings import Finding, Status
 from ddplab._trace.report import Report
-from ddplab._trace.standing import is_fallout, timed_out
 from ddplab._trace.trace import Trace
 
 _MOST_FINDINGS = 5
@@ -34,12 +35,12 @@ def diagnose(trace: Trace, ignore: Collection[str] = ()) -> tuple[Status, list[F
     """The status of a run that is over, and its findings, root cause first."""
     stuck = stuck_ranks(trace, final=True)
     status = _status(trace, is_stuck=bool(stuck))
-    found = splits.find(trace)
+    found = mismatch.find(trace)
 
     causes = [cause_of_split(trace, split) for split in found]
     is_explained = any(split.blocks or split.stream.kind == "creations" for split in found)
     if not is_explained:
-        cause = cause_of_waits(trace, stuck) or replay.cause(trace)
+        cause = cause_of_waits(trace, stuck) or cause_among_queued_calls(trace)
         if cause is None and status == "timeout":
             cause = cause_despite_threads(trace)
         if cause is None and status == "failed":

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ddplab._diagnose.cause import Cause
-from ddplab._diagnose.parting import excerpt
-from ddplab._diagnose.parting.search import Parting
+from ddplab._diagnose.causes import Cause
+from ddplab._diagnose.divergence import search
+from ddplab._diagnose.divergence.search import Parting
+from ddplab._diagnose.mismatch import Split
 from ddplab._diagnose.sites import Sites
-from ddplab._diagnose.splits import Split
 from ddplab._trace.events import Call
 from ddplab._trace.findings import Finding, Status
 from ddplab._trace.trace import Trace
@@ -59,8 +59,8 @@ def with_parting(
 ) -> Finding:
     if parting is None:
         return finding
-    parted = excerpt.parted(trace, parting, makers)
-    return replace(finding, parted=parted, excerpt=excerpt.excerpt(trace, parting))
+    parted = search.parted(trace, parting, makers)
+    return replace(finding, parted=parted, excerpt=search.excerpt(trace, parting))
 
 
 def first_on_each_line(

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
+from ddplab._diagnose.rank_state import is_fallout, open_waits, rank_state
 from ddplab._trace import words
 from ddplab._trace.events import Stack
 from ddplab._trace.findings import Site
-from ddplab._trace.standing import is_fallout, open_waits, rank_state
 from ddplab._trace.trace import Trace, Waiting
 
 

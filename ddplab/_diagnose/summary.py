@@ -1,13 +1,141 @@
-"""What a run's verdict rests on, and what is worth knowing although it is no finding."""
+"""What a run's verdict rests on, and what is worth knowing although it is no finding.
 
-from ddplab._diagnose import experiments
+A rank for which the others keep waiting.
+
+Whoever comes last to a collective spends the least time in it. So we compare how long each rank
+waited, and need not trust that their clocks agree.
+
+What the report says of injected faults and an emulated link, and of those that did nothing.
+"""
+
+import math
+from collections import Counter
+from statistics import median
+from typing import NamedTuple
+
+from ddplab._diagnose.mismatch import family
+from ddplab._diagnose.rank_state import has_survived
 from ddplab._diagnose.steps import aligned_steps, iteration_of, iterations
-from ddplab._diagnose.stragglers import straggler
 from ddplab._trace import words
-from ddplab._trace.events import Lost, Model, Pretended, Stack
-from ddplab._trace.standing import has_survived
-from ddplab._trace.trace import Trace
+from ddplab._trace.events import Injected, Lost, Model, Pretended, Stack
+from ddplab._trace.faults import Delay, Fault, Link
+from ddplab._trace.trace import Ints, Rank, Stream, Trace
 from ddplab._trace.words import plural
+
+_MOST_CALLS = 100_000  # of all ranks together, counted back from the end
+# A straggler must come last at least this often, and keep the others waiting at least this long.
+# Its longest delay is not counted, so that one pause, as for a checkpoint, is not enough.
+_FEWEST_MEETINGS, _SHARE_OF_MEETINGS = 5, 0.8
+_FEWEST_SECONDS, _SHARE_OF_TIME = 1.0, 0.2
+
+
+class _Arrival(NamedTuple):
+    last: int  # the rank
+    lead: float  # the seconds by which all others waited longer
+
+
+def straggler(trace: Trace) -> str:
+    found = []
+    for stream in (stream for stream in trace.streams if stream.kind == "collectives"):
+        lines, seconds = _arrivals(trace, stream)
+        for (op, _), arrivals in lines.items():
+            rank, count = Counter(arrival.last for arrival in arrivals).most_common(1)[0]
+            leads = [arrival.lead for arrival in arrivals if arrival.last == rank]
+            is_regular = count >= max(_FEWEST_MEETINGS, _SHARE_OF_MEETINGS * len(arrivals))
+            is_costly = sum(leads) - max(leads) >= max(_FEWEST_SECONDS, _SHARE_OF_TIME * seconds)
+            if is_regular and is_costly:
+                said = f"rank {rank} came last to {count:,} of {words.plural(len(arrivals), op)}"
+                found.append((sum(leads), rank, said))
+    if not found:
+        return ""
+    waited, rank, said = max(found)
+    return f"{said}; the others waited {words.seconds(waited)}.{_where_it_went(trace, rank)}"
+
+
+def _arrivals(
+    trace: Trace, stream: Stream
+) -> tuple[dict[tuple[str, object], list[_Arrival]], float]:
+    """Who came last to each collective, by operation and line, and the seconds that they span."""
+    members = trace.members(stream)
+    if len(members) < 2:
+        return {}, 0.0
+    end = min(len(trace.sequence(stream, rank)) for rank in members)
+    start = max(end - _MOST_CALLS // len(members), 0)
+    calls = {rank: trace.sequence(stream, rank)[start:end] for rank in members}
+    meetings = zip(*(_waits(trace.ranks[rank], calls[rank]) for rank in members), strict=True)
+
+    lines: dict[tuple[str, object], list[_Arrival]] = {}
+    times, first = [], min(members)
+    for index, waits in zip(calls[first], meetings, strict=True):
+        call = trace.call(first, index)
+        # DDP's buckets all share one wait, so only the first counts.
+        if call.continues or call.creates_group or math.isnan(sum(waits)):
+            continue
+        least, second = sorted(waits)[:2]
+        arrival = _Arrival(members[waits.index(least)], second - least)
+        lines.setdefault((family(call), call.stack), []).append(arrival)
+        times.append(trace.ranks[first].began[index])
+    return lines, times[-1] - times[0] if times else 0.0
+
+
+def _waits(state: Rank, calls: Ints) -> list[float]:
+    return [state.ended[index] - state.waited[index] for index in calls]
+
+
+def _where_it_went(trace: Trace, rank: int) -> str:
+    busy = trace.ranks[rank].busy
+    others = [state.busy for other, state in enumerate(trace.ranks) if other != rank]
+    parts = []
+    for what in ("data loading", "forward", "backward"):
+        if what in busy:
+            theirs = median(other.get(what, 0) for other in others)
+            parts.append(f"{words.seconds(busy[what])} in {what} (others {words.seconds(theirs)})")
+    return f" Over the run it spent {words.listing(parts)}." if parts else ""
+
+
+def notes_on_faults(trace: Trace) -> list[str]:
+    found = [_of_a_fault(trace, fault) for fault in trace.faults]
+    if trace.link:
+        found.append(_of_the_link(trace, trace.link))
+    return found
+
+
+def held_by(state: Rank) -> Injected | None:
+    """The fault that kept a rank from making its next call, if one did."""
+    injected = state.all(Injected)
+    return injected[-1] if injected and injected[-1].calls == len(state.ids) else None
+
+
+def was_killed(state: Rank) -> bool:
+    return any(fault.seconds is None for fault in state.all(Injected))
+
+
+def _of_a_fault(trace: Trace, fault: Fault) -> str:
+    state, seconds = trace.ranks[fault.rank], None
+    what = f"the kill of rank {fault.rank}"
+    if isinstance(fault, Delay):
+        seconds = float(fault.seconds)
+        what = f"a delay of {seconds:g} s on rank {fault.rank}"
+    done = [f for f in state.all(Injected) if f.seconds == seconds and fault.at in (None, f.number)]
+    if not done:
+        made = sum(trace.calls[call_id].op != "init_process_group" for call_id in state.ids)
+        return (
+            f"{what} was never injected: it was due before call {fault.at or 1}, "
+            f"and the rank made {words.plural(made, 'call')}."
+        )
+    if fault.at is None:
+        return f"{what} was injected before each of its calls, {words.times(done[-1].number)}."
+    call = done[0].op + words.at_line(done[0].stack)
+    return f"{what} was injected before its call {fault.at}, {call}."
+
+
+def _of_the_link(trace: Trace, link: Link) -> str:
+    what = f"an emulated link of {words.size(link.bandwidth)}/s"
+    if link.latency:
+        what += f" and {words.seconds(link.latency)}"
+    if not any(call.is_p2p for call in trace.calls):
+        return f"{what} slowed nothing: it carries only sends and receives, and there were none."
+    return f"sends and receives went over {what}. Collectives were not slowed."
 
 
 def checked(trace: Trace) -> str:
@@ -95,7 +223,7 @@ def notes(trace: Trace) -> list[str]:
     seen = [*_losses(trace), *_survived(trace)]
     if note := straggler(trace):
         seen.append(note)
-    return [*experiments.notes(trace), *seen]
+    return [*notes_on_faults(trace), *seen]
 
 
 def _losses(trace: Trace) -> list[str]:

@@ -1,31 +1,31 @@
-"""What to run and how: checked in the launching process, and sent to the ranks."""
+"""What to run, and with which options. The client checks a job, and sends it to the ranks."""
 
 import math
 import numbers
 import os
 import sys
 from dataclasses import dataclass, field
-from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
 
-from msgspec import Struct
-
-from ddplab._compare.facts import Part
-from ddplab._diagnose.kinds import kinds_to_ignore
+from ddplab._diagnose.rules import kinds_to_ignore
 from ddplab._launcher import system
-from ddplab._launcher.notebook.settings import Settings
+from ddplab._launcher.protocol import Folder
 from ddplab._record.sources import Sources
 from ddplab._trace.errors import InputError, LaunchError
-from ddplab._trace.events import Stack
 from ddplab._trace.faults import Fault, Link, checked_faults
 from ddplab._trace.user_files import library_paths
 
+if TYPE_CHECKING:
+    from ddplab._record.recorder import Recorder
+
 MOST_RANKS = 64
-ITS_OWN, OURS = "its own", "ours"  # who starts a script's ranks, as written in `Folder.decision`
 START_UP = 300.0  # seconds that ranks get to start and find each other, whatever the timeout
 
 
 @dataclass
 class Options:
+    """The options of one launch. The docstring of `ddplab.launch` explains each of them."""
+
     world_size: int
     timeout: float = 30
     deadline: float | None = None
@@ -116,10 +116,37 @@ def _seconds(name: str, value: object) -> float:
 
 
 def environment() -> dict[str, str]:
-    # One thread a rank unless the user says otherwise, as under torchrun.
+    """The environment of the ranks. As under torchrun, each gets one thread by default."""
     variables = {"OMP_NUM_THREADS": "1", **os.environ, "PYTHONUNBUFFERED": "1"}
     variables.pop("DDPLAB_RECORD", None)  # Our own ranks are recorded anyway.
     return variables
+
+
+class Plugin:
+    """Extra work that a job brings along, such as capturing gradients for a comparison.
+
+    A plugin is pickled with the job, so each rank has its own copy. The agent unpickles the job
+    too, so the module that defines a plugin must not import torch until a method needs it.
+    """
+
+    # Set this if the caller will undo the ranks' work, and so needs them to be gone for certain.
+    # Ctrl-C then cannot cut short the wait for the agent.
+    needs_ranks_gone: ClassVar[bool] = False
+
+    def on_start(self, rank: int, recorder: "Recorder", folder: Folder) -> None:
+        """Called in each rank as soon as it is being recorded."""
+
+    def before_program(self) -> None:
+        """Called in each rank just before the user's function or script runs."""
+
+    def before_self_launch(self) -> None:
+        """Called if a script is about to start its own ranks. It may raise CannotFollowError."""
+
+    def on_finish(self) -> None:
+        """Called in each rank after the user's program has returned or raised."""
+
+    def after_client_died(self) -> None:
+        """Called in the agent if the client was killed, once the ranks are gone."""
 
 
 @dataclass
@@ -130,20 +157,12 @@ class Job:
     sources: Sources
     function: bytes | None = None
     is_module: bool = False
-    part: Part | None = None  # this launch's part in a comparison
-    notebook: Settings | None = None  # set if the ranks are to behave like the notebook
+    plugins: list[Plugin] = field(default_factory=list)
     argv: list[str] = field(default_factory=lambda: list(sys.argv))
     path: list[str] = field(default_factory=lambda: [str(entry) for entry in sys.path])
     cwd: str = field(default_factory=os.getcwd)
     environ: dict[str, str] = field(default_factory=environment)
-    owner: int = field(default_factory=os.getpid)
-
-
-class Plan(Struct):
-    """How many ranks a script starts itself, and where."""
-
-    size: int
-    stack: Stack  # where it starts them
+    owner: int = field(default_factory=os.getpid)  # the client's process id
 
 
 class CannotFollowError(BaseException):
@@ -151,66 +170,3 @@ class CannotFollowError(BaseException):
 
     Its text completes the sentence "train.py starts its own ranks (line 3), ...".
     """
-
-
-@dataclass(frozen=True)
-class Folder:
-    """The files through which ranks report. They outlive a rank that is killed."""
-
-    path: Path
-
-    @property
-    def job(self) -> Path:
-        return self.path / "job"
-
-    @property
-    def port(self) -> Path:
-        return self.path / "port"
-
-    @property
-    def link(self) -> Path:
-        return self.path / "link"
-
-    @property
-    def decision(self) -> Path:
-        """Whether the script starts its own ranks, once rank 0 knows."""
-        return self.path / "decision"
-
-    def starts_its_own_ranks(self) -> bool:
-        return self.decision.exists() and self.decision.read_text() == ITS_OWN
-
-    def crew(self, number: int) -> "Folder":
-        """The folder of the n-th set of ranks that the script starts. It appears atomically."""
-        return Folder(self.path / f"crew{number}")
-
-    @property
-    def plan(self) -> Path:
-        return self.path / "plan"
-
-    @property
-    def over(self) -> Path:
-        return self.path / "over"
-
-    def pid(self, rank: int) -> Path:
-        return self.path / f"{rank}.pid"
-
-    def exit(self, rank: int) -> Path:
-        return self.path / f"{rank}.exit"
-
-    def output(self, rank: int, stream: int) -> Path:
-        return self.path / f"{rank}.{stream}.output"
-
-    def events(self, rank: int) -> Path:
-        return self.path / f"{rank}.events"
-
-    def stack(self, rank: int) -> Path:
-        return self.path / f"{rank}.stack"
-
-    def result(self, rank: int) -> Path:
-        return self.path / f"{rank}.result"
-
-    def shown(self, rank: int, name: str) -> Path:
-        return self.path / f"{rank}.{name}.shown"
-
-    def flushed(self, rank: int) -> Path:
-        return self.path / f"{rank}.flushed"

@@ -1,4 +1,9 @@
-"""Sends a function to the ranks and brings its result back, or says which part will not go."""
+"""Sends a function to the ranks, and brings its return value back.
+
+A rank cannot import a function or class that was defined in a notebook, so cloudpickle sends the
+code itself. If something cannot be pickled, `why_unpicklable` finds the variable or attribute that
+is to blame, since pickle's own error names only its type.
+"""
 
 import contextlib
 import dis
@@ -15,7 +20,8 @@ from typing import IO, Any
 
 import cloudpickle
 
-from ddplab._launcher.notebook.escapes import Shell
+from ddplab._launcher.protocol import exit_after_failed_write
+from ddplab._notebook.ipython_syntax import Shell
 from ddplab._trace.errors import InputTypeError
 
 Definition = type | FunctionType
@@ -60,7 +66,7 @@ class _Returning(_Pickler):
 
         if id(value) in self._numbers:
             return _shipped, (self._numbers[id(value)],)
-        if isinstance(value, DistributedDataParallel):  # It cannot exist without its group.
+        if isinstance(value, DistributedDataParallel):  # It cannot outlive its process group.
             return _itself, (value.module,)
         return super().reducer_override(value)
 
@@ -76,7 +82,7 @@ def _itself(value: object) -> object:
 def pack(
     function: Callable[..., Any], args: tuple[Any, ...], labels: dict[str, object]
 ) -> tuple[bytes, list[Definition]]:
-    """`labels` names the parts, for the error that says which of them cannot be pickled."""
+    """Pickle a call. `labels` names its variables, so that an error can name the culprit."""
     with _by_value_unless_importable(function):
         try:
             file = io.BytesIO()
@@ -98,14 +104,16 @@ def unpack(data: bytes) -> tuple[Callable[..., Any], tuple[Any, ...], list[Defin
 
 
 def save_result(result: object, shipped: list[Definition], path: Path) -> None:
+    data = io.BytesIO()
     try:
-        with path.open("wb") as file:
-            _Returning(file, shipped).dump(result)
-    except OSError:
-        raise
+        _Returning(data, shipped).dump(result)
     except Exception as error:
         reason = why_not_returnable(result, "result", shipped) or str(error)
         raise TypeError(f"The return value {reason}") from None
+    try:
+        path.write_bytes(data.getbuffer())
+    except OSError as error:
+        exit_after_failed_write(error)
 
 
 def why_not_returnable(value: object, name: str, shipped: Sequence[Definition] = ()) -> str | None:
@@ -132,7 +140,7 @@ def underlying(function: object) -> Any:
 
 @contextlib.contextmanager
 def _by_value_unless_importable(function: object) -> Iterator[None]:
-    """pytest's importlib mode, for one, makes modules that a rank could not import by name."""
+    """Send a module's code if a rank could not import it, as under pytest's importlib mode."""
     module = sys.modules.get(getattr(underlying(function), "__module__", None) or "")
     with _registry_lock:
         if module is None or _is_importable(module):

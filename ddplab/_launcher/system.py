@@ -1,26 +1,27 @@
-"""Operating-system calls for processes, signals, scheduling and memory, and their fallbacks.
+"""The calls to the operating system that start, signal, inspect and end processes.
 
-Other modules test `IS_LINUX` and `CAN_FORK`, and a few make a small platform check of their own.
-The fork server and the guard run only on Linux. The code for macOS and Windows has not been run.
+Most differences between Linux, macOS and Windows are handled here. The code for macOS and Windows
+has not been run on those systems.
 """
 
 import contextlib
 import ctypes
 import faulthandler
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import psutil
 
 IS_LINUX = sys.platform == "linux"
-CAN_FORK = IS_LINUX  # safely, with torch loaded
+CAN_FORK = IS_LINUX  # Only on Linux is it safe to fork a process that has loaded torch.
 
 # A process that has not registered for this signal ignores it, and few programs use it.
 _STACK_SIGNAL: int | None = getattr(signal, "SIGURG", None)
@@ -28,7 +29,13 @@ _STACK_SIGNAL: int | None = getattr(signal, "SIGURG", None)
 _ENDING_SIGNALS = ("SIGTERM", "SIGHUP", "SIGINT", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_MADV_COLLAPSE = 25
+
+
+def python_command(module: str, *args: str) -> list[str]:
+    """A command that runs `main(*args)` of one of our modules, with this process's `sys.path`."""
+    path = [os.path.abspath(entry) for entry in sys.path]
+    code = f"import sys; sys.path[:] = {path!a}; from {module} import main; main(*sys.argv[1:])"
+    return [sys.executable, "-u", "-c", code, *args]
 
 
 def detached() -> dict[str, Any]:
@@ -65,11 +72,11 @@ def adopt_orphans() -> None:
 
 
 def catch_ending_signals(note: Callable[[str], None]) -> Callable[[], None]:
-    """Have `note` called with the signal's name instead. Returns a function that undoes this."""
+    """Call `note(name)` instead of dying of a signal. Returns a function that undoes this."""
     before = {}
     for name in _ENDING_SIGNALS:
         number = getattr(signal, name, None)
-        # A signal that is ignored, as under nohup, stays so: our children inherit that.
+        # An ignored signal, as under nohup, stays ignored, so that the ranks inherit that.
         if number and signal.getsignal(number) not in (signal.SIG_IGN, None):
             before[number] = signal.signal(number, lambda got, _: note(signal.Signals(got).name))
 
@@ -121,13 +128,13 @@ def _can_handle_signals() -> bool:
 
 
 def wake(child: subprocess.Popen[bytes]) -> None:
-    """Let a child of ours go on if it was stopped. One that runs does not notice."""
+    """Send a child SIGCONT, in case it was stopped. A running child does not notice it."""
     if sys.platform != "win32":
         child.send_signal(signal.SIGCONT)
 
 
 def wake_when_orphaned() -> None:
-    """If we are stopped when our parent dies, nobody else would let us go on and exit."""
+    """Ask for SIGCONT when our parent dies. If we were stopped then, we could never exit."""
     if IS_LINUX:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGCONT), 0, 0, 0)
 
@@ -146,34 +153,10 @@ def may_have_descendants() -> bool:
 
 
 def kill_group(leader: int) -> None:
-    """Kill the process group of a keeper that we started."""
+    """Kill the process group of an agent that we started."""
     if sys.platform != "win32":
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(leader, signal.SIGKILL)
-
-
-def wait_for_turns() -> None:
-    """When a thread of this process wakes, let it wait for a core rather than take one.
-
-    Where ranks outnumber cores, a rank that sends would lose its core to the rank that it wakes,
-    while it holds a lock for which gloo's own thread then spins.
-    """
-    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
-        with contextlib.suppress(OSError):  # A sandbox may forbid it.
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
-
-def use_huge_pages() -> None:
-    """Move our memory into huge pages, so that a fork has far fewer to share and to give back.
-
-    It needs Linux 6.1, and huge pages to spare. Otherwise the kernel declines, and nothing changes.
-    """
-    madvise = ctypes.CDLL(None).madvise
-    with contextlib.suppress(AttributeError, OSError, psutil.Error):  # /proc may show no maps.
-        for region in psutil.Process().memory_maps(grouped=False):
-            if region.path in ("[anon]", "[heap]") and region.anonymous:
-                start = int(region.addr.partition("-")[0], 16)
-                madvise(ctypes.c_void_p(start), ctypes.c_size_t(region.size), _MADV_COLLAPSE)
 
 
 def written_if_asleep(pid: int) -> int | None:
@@ -210,3 +193,60 @@ def request_stack(pid: int) -> bool:
 def flush_c_streams() -> None:
     if sys.platform != "win32":
         ctypes.CDLL(None).fflush(None)
+
+
+_TO_TERMINATE = 3.0  # seconds
+
+
+def end_all(find: Callable[[], list[psutil.Process]]) -> None:
+    """End the processes that `find` lists. It is asked again, as they may start new ones."""
+    # SIGTERM comes first, so that multiprocessing's tracker can remove the workers' semaphores.
+    for end in (psutil.Process.terminate, psutil.Process.kill, psutil.Process.kill):
+        left = find()
+        if not left:
+            return
+        for_each(left, end)
+        psutil.wait_procs(left, _TO_TERMINATE)
+
+
+def for_each(processes: Iterable[psutil.Process], act: Callable[[psutil.Process], None]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            act(process)
+
+
+def is_alive(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    return False
+
+
+def has_ended(pid: int) -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return not is_alive(psutil.Process(pid))
+    return True
+
+
+_LAUNCHERS = re.compile(r"python|torchrun|pt_|ddplab|accelerate|slurm|mpi|orte|prte|sh$", re.I)
+
+
+class RankProcess(NamedTuple):
+    pid: int
+    rank: str
+    is_orphan: bool  # No launcher is its parent any more.
+    command: str
+
+
+def rank_processes() -> list[RankProcess]:
+    """The user's processes that have RANK and WORLD_SIZE set, whoever started them."""
+    found, me = [], psutil.Process().uids() if psutil.POSIX else None
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if me and process.uids().real != me.real:
+                continue
+            variables, parent = process.environ(), process.parent()
+            if "RANK" in variables and "WORLD_SIZE" in variables:
+                has_launcher = parent and parent.pid != 1 and _LAUNCHERS.search(parent.name())
+                command = " ".join(process.cmdline())
+                found.append(RankProcess(process.pid, variables["RANK"], not has_launcher, command))
+    return found

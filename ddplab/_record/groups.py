@@ -1,8 +1,17 @@
-"""Group creation, which does not pass torch's dispatcher and needs a hook of its own."""
+"""Group creation, which does not pass torch's dispatcher and needs a hook of its own.
 
+Keeps torch's process groups alive for as long as it is unsafe to free them.
+
+If a DDP model holds the last reference to a group, freeing the model can deadlock in torch's
+destructor. So we hold one too, even through the interpreter's exit. A group's connections close
+only when it is freed, though, so we let go of one that is destroyed, once no model uses it.
+"""
+
+import ctypes
 import functools
 import inspect
 import sys
+import weakref
 import zlib
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -11,12 +20,39 @@ from typing import Any
 import torch.distributed as dist
 
 from ddplab._record import private
-from ddplab._record.handles import Handles
+from ddplab._record.call_sites import Place
 from ddplab._record.operators import Arguments
 from ddplab._record.patching import patch
-from ddplab._record.places import Place
 from ddplab._record.recorder import Recorder
 from ddplab._trace.events import Closed, Group, Refused
+
+
+class Handles:
+    def __init__(self) -> None:
+        self.groups: dict[dist.ProcessGroup, Group | None] = {}
+        self._destroyed: set[dist.ProcessGroup] = set()
+        self._models: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def keep(self, handle: dist.ProcessGroup, group: Group | None) -> None:
+        self.groups[handle] = group
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(handle))
+
+    def used_by(self, model: Any) -> None:
+        self._models.add(model)
+
+    def destroyed(self, handle: dist.ProcessGroup | None) -> list[Group]:
+        """Note that the program has destroyed this group or, with None, all of them."""
+        new = [h for h in self.groups if handle in (None, h) and h not in self._destroyed]
+        self._destroyed.update(new)
+        return [group for group in map(self.groups.get, new) if group]
+
+    def release_destroyed(self) -> None:
+        in_use = {getattr(model, "process_group", None) for model in self._models}
+        for handle in self._destroyed - in_use:
+            self._destroyed.remove(handle)
+            del self.groups[handle]
+            ctypes.pythonapi.Py_DecRef(ctypes.py_object(handle))
+
 
 # A group's own timeout up to this long is left to expire, even if we see no `except` for it.
 _SHORT_TIMEOUT = timedelta(seconds=10)

@@ -1,23 +1,98 @@
-"""Reading a rank's event file as it grows, and saving and loading a whole run."""
+"""Reading a rank's event file as it grows, and saving and loading a whole run.
+
+Whether the numbers in a file point at things that exist. Each check raises ValueError.
+
+Reads what `ddplab record` wrote: a file for each rank of each attempt at a job.
+"""
 
 import json
+import math
 import sys
 from array import array
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 from msgspec.structs import replace
 
+from ddplab._trace import events as ev
 from ddplab._trace import writing
-from ddplab._trace.comparison import Comparison
 from ddplab._trace.errors import InputError
-from ddplab._trace.events import Call, Event, Fact, Group, Names, hashed
-from ddplab._trace.findings import Finding, Status
-from ddplab._trace.integrity import check_findings, check_shown, check_trace
-from ddplab._trace.origins import with_origin
+from ddplab._trace.events import (
+    Call,
+    Define,
+    Event,
+    Fact,
+    Group,
+    Header,
+    Names,
+    hashed,
+    with_origin,
+)
+from ddplab._trace.findings import Comparison, Finding, Status
 from ddplab._trace.report import Report, Shown
 from ddplab._trace.trace import Cutoff, Rank, Trace
+
+
+def check_trace(trace: Trace) -> None:
+    for group in trace.groups.values():
+        _within(group.ranks, len(trace.ranks), "a group's rank")
+        _require(bool(group.ranks), "a group is empty")
+        _require(not group.parent or group.parent in trace.groups, "a group is missing")
+    for call in trace.calls:
+        _require(call.group in trace.groups, "a group is missing")
+        _require(len(call.blocks) == len(call.stack), "a call's stack is cut")
+    for rank, state in enumerate(trace.ranks):
+        _check_rank(state, len(trace.calls))
+        for call in (trace.calls[call_id] for call_id in set(state.ids)):
+            members = trace.groups[call.group].ranks
+            _require(call.creates_group or rank in members, "a call is made outside its group")
+
+
+def _check_rank(state: Rank, distinct_calls: int) -> None:
+    made = len(state.ids)
+    columns = state.ids, state.began, state.waited, state.ended, state.did, state.did_after
+    _require(
+        "".join(column.typecode for column in columns) == "IdffII", "an array has another type"
+    )
+    _require({len(column) for column in columns[:4]} == {made}, "some times are missing")
+    _require(len(state.did) == len(state.did_after), "some steps are missing")
+    _require(math.isfinite(sum(state.began)), "a time is no number")
+    _within(set(state.ids), distinct_calls, "a call's id")
+    _within(state.gave_up, made, "a failed call")
+    for waiting in filter(None, [*state.waits.values(), state.broken]):
+        _require(bool(waiting.calls), "a wait has no call")
+        _within(waiting.calls, made, "an awaited call")
+    _within((fact.call for fact in state.all(ev.Names)), made, "a named call")
+    _within((end.number for end in state.all(ev.PassEnd)), len(state.all(ev.Pass)), "a pass")
+    counting = ev.Step | ev.Fed | ev.Unwrapped | ev.Pass | ev.PassEnd | ev.Injected
+    counts = (fact.calls for fact in state.facts if isinstance(fact, counting))
+    _within([*counts, max(state.did_after, default=0)], made + 1, "a count of calls")
+
+
+def check_findings(findings: list[Finding], world_size: int) -> None:
+    for finding in findings:
+        _within((rank for site in finding.sites for rank in site.ranks), world_size, "a rank")
+        if excerpt := finding.excerpt:
+            _within((rank for side in excerpt.sides for rank in side), world_size, "a rank")
+            widths = {len(quoted.marks) for quoted in excerpt.lines}
+            _require(widths == {len(excerpt.sides)}, "an excerpt is cut")
+
+
+def check_shown(shown: list[Shown], world_size: int) -> None:
+    _require(all(one.ranks for one in shown), "a display has no rank")
+    _within((rank for one in shown for rank in one.ranks), world_size, "a rank")
+
+
+def _within(numbers: Iterable[int], end: int, what: str) -> None:
+    _require(all(0 <= number < end for number in numbers), f"{what} is out of range")
+
+
+def _require(holds: bool, otherwise: str) -> None:
+    if not holds:
+        raise ValueError(otherwise)
+
 
 FORMAT = 2
 STOPPED = "ddplab has stopped recording:"  # what a rank prints if it cannot write its file
@@ -165,3 +240,64 @@ def _encode_array(values: "array[Any]") -> tuple[str, bytes]:
 def _decode_array(_: type, encoded: object) -> "array[Any]":
     typecode, data = msgspec.convert(encoded, tuple[str, bytes])
     return _little_endian(array(typecode, data))
+
+
+RECORDING_SUFFIX = ".jsonl"
+Attempt = dict[int, tuple[Header, Path]]  # by rank
+
+
+def header_of(path: Path) -> Header | None:
+    with path.open("rb") as file:
+        try:
+            return msgspec.json.decode(file.readline(1000), type=Header)
+        except msgspec.DecodeError:
+            return None
+
+
+def attempts(files: Iterable[tuple[Header, Path]]) -> list[Attempt]:
+    """Earliest first, by the clock of one rank."""
+    found: dict[str, Attempt] = {}
+    for header, path in files:
+        if header.format > FORMAT:
+            raise InputError(f"{path} has format {header.format}: upgrade ddplab to read it.")
+        found.setdefault(header.attempt, {})[header.rank] = header, path
+    return sorted(found.values(), key=lambda attempt: attempt[min(attempt)][0].time)
+
+
+def read_recording(attempt: Attempt) -> Trace:
+    trace = Trace(max(header.world_size for header, _ in attempt.values()))
+    trace.is_recording = True
+    for rank, (header, path) in sorted(attempt.items()):
+        reader = EventReader(path)
+        try:
+            trace.add(rank, _upgraded(reader.read(), header.format))
+            while reader.is_behind:
+                trace.add(rank, _upgraded(reader.read(), header.format))
+        except (msgspec.DecodeError, LookupError) as error:
+            raise InputError(
+                f"{path} is damaged ({error}). Move it away to read the rest."
+            ) from None
+        finally:
+            reader.close()
+
+    try:
+        check_trace(trace)
+    except ValueError as error:
+        folder = attempt[min(attempt)][1].parent
+        raise InputError(f"The recording in {folder} is damaged: {error}.") from None
+
+    # The nodes' clocks differ. All ranks return from their first call, which makes the group, at
+    # about the same moment, so align the clocks on it. An offset under 1 s may be a real delay.
+    firsts = [(s, s.began[0] + s.ended[0]) for s in trace.ranks if s.ids]
+    firsts = [(state, time) for state, time in firsts if not math.isnan(time)]
+    for state, time in firsts:
+        if abs(offset := firsts[0][1] - time) > 1:
+            state.shift(offset)
+    trace.stopped_at = max(state.last_time for state in trace.ranks)
+    return trace
+
+
+def _upgraded(events: list[Event], version: int) -> list[Event]:
+    if version > 1:
+        return events
+    return [Define(e.id, with_origin(e.call)) if type(e) is Define else e for e in events]

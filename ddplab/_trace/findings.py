@@ -1,4 +1,7 @@
-"""What the diagnosis concludes. The field names are those of the JSON report."""
+"""What the diagnosis concludes. The field names are those of the JSON report.
+
+What came of comparing a run with one process.
+"""
 
 from typing import Literal
 
@@ -70,3 +73,22 @@ class Finding(Struct, frozen=True):
     is_replayed: bool = False  # The cycle is in the order of the calls. No rank was seen to wait.
     stage: Stage | None = None  # at which a comparison's runs first differ
     step: int | None = None  # and the step, from 1
+
+
+Verdict = Literal["agrees", "differs", "inconclusive"]
+KIND = "differs-from-one-process"  # of the finding
+
+
+class Point(Struct, frozen=True, array_like=True):
+    step: int
+    theirs: float  # the gradient's norm on the ranks
+    ours: float  # and on one process
+    gap: float  # the norm of their difference, relative to the gradient's
+    is_skipped: bool = False  # padded or short, and so not comparable
+
+
+class Comparison(Struct, frozen=True):
+    verdict: Verdict
+    reason: str = ""  # why it is inconclusive
+    points: list[Point] = []  # A long run keeps only the worst step of each range of steps.
+    rounding: float = 0.0  # the largest gap that is put down to rounding error

@@ -5,8 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from ddplab._trace.comparison import Comparison
-from ddplab._trace.findings import Finding, Status
+from ddplab._trace.findings import Comparison, Finding, Status
 from ddplab._trace.trace import Trace
 
 

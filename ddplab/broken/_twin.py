@@ -31,7 +31,7 @@ class Twin:
         return "\n".join([self.name, *map(": ".join, self._facts().items()), "", self._diff()])
 
     def _repr_html_(self) -> str:
-        from ddplab.show import html  # here, because ranks import this module too
+        from ddplab._display.report import html  # here, because ranks import this module too
 
         return html.twin(self.name, self._facts(), self._diff().splitlines()[2:])
 

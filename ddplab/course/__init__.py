@@ -1,25 +1,24 @@
-"""What the lessons use: checked exercises, figures and widgets from real runs, and a few props."""
+"""What the lessons use: checked exercises, figures and widgets from real runs, and helpers."""
 
 import importlib
 from typing import Any
 
 # Loaded on first use. Ranks import this package too, and must not wait for matplotlib.
 _NAMES = {
-    "ddplab.course.checker.checking": "check",
-    "ddplab.course.checker.verdict": "Verdict",
+    "ddplab.course.checker.checking": "check Verdict",
     "ddplab.course.example": "classifier digits trained_classifier",
     "ddplab.course.predicting": "predict",
-    "ddplab.course.start_page": "progress",
+    "ddplab.course.learner_progress": "progress",
     "ddplab.course.figures": "bins_figure cards_figure collective_figure ddp_step_figure "
     "padding_figure ring_figure sampler_figure save_ring_gif timeline_figure waits_figure",
     "ddplab.course.widgets": "bins_widget cards_widget collective_widget ddp_step_widget "
     "padding_widget ring_widget sampler_widget timeline_widget",
-    "ddplab.course.props": "calls multilabel_data peak_memory trainer",
-    "ddplab.course.workspace": "enter_scratch_folder free_port rendezvous shell show_log",
+    "ddplab.course.helpers": "calls multilabel_data peak_memory trainer "
+    "enter_scratch_folder free_port rendezvous shell show_log",
     "ddplab.course.playing": "play",
     "ddplab.course.playground_widget": "playground",
-    "ddplab.show.charts": "bars curves lines",
-    "ddplab._launcher.leftovers": "rank_processes",
+    "ddplab._display.figures.charts": "bars curves lines",
+    "ddplab._launcher.system": "rank_processes",
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
 __all__ = sorted(_HOMES)

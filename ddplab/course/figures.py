@@ -9,9 +9,10 @@ from PIL import Image
 
 from ddplab import patterns
 from ddplab._api.run import Run, report_of
-from ddplab.course import all_reduce_runs, runs, timed_runs
-from ddplab.show import all_reduces, cards, charts, cycle, ddp_step, movement, padding, timeline
-from ddplab.show.picture import Picture
+from ddplab._display.figures import charts, collectives, ddp_step, padding
+from ddplab._display.figures.canvas import Picture
+from ddplab._display.timeline import drawing, wait_cycle
+from ddplab.course import runs
 
 FRAMES = 3  # animation frames for each step of an all-reduce
 COLLECTIVES = {
@@ -31,7 +32,7 @@ def collective_figure(op: str, world_size: int = 3) -> Picture:
     _require("op", op, list(COLLECTIVES))
     _require("world_size", world_size, range(1, 6))
     before, after = zip(*(seen[op] for seen in runs.collectives(world_size)), strict=True)
-    return movement.collective(f"{op}: {COLLECTIVES[op]}", before, after)
+    return collectives.collective(f"{op}: {COLLECTIVES[op]}", before, after)
 
 
 def cards_figure(op: str, world_size: int = 4) -> Picture:
@@ -39,9 +40,9 @@ def cards_figure(op: str, world_size: int = 4) -> Picture:
     _require("op", op, list(COLLECTIVES))
     _require("world_size", world_size, range(2, 5))
     if op == "barrier":
-        return cards.barrier(timed_runs.barrier(world_size))
+        return collectives.barrier(runs.timed_barrier(world_size))
     before, after = zip(*(seen[op] for seen in runs.collectives(world_size)), strict=True)
-    return cards.collective(f"{op}: {COLLECTIVES[op]}", before, after)
+    return collectives.collective_between_gpus(f"{op}: {COLLECTIVES[op]}", before, after)
 
 
 def ring_figure(
@@ -58,37 +59,39 @@ def ring_figure(
     if view == "grid" or not isinstance(step, float) or not 0 <= step <= len(steps) - 1:
         _require("step", step, range(len(steps)))
     if view == "grid":
-        return movement.ring([each.held for each in steps], int(step))
-    return all_reduces.draw(way, steps, step)
+        return collectives.ring([each.held for each in steps], int(step))
+    return collectives.all_reduce_step(way, steps, step)
 
 
 def save_ring_gif(path: str | os.PathLike[str], world_size: int = 4, *, way: str = "ring") -> None:
     """Write `ring_figure`, from start to end, as an animation."""
     steps = _all_reduce_steps(way, world_size)
     times = [frame / FRAMES for frame in range(FRAMES * (len(steps) - 1) + 1)]
-    first, *rest = (Image.open(io.BytesIO(all_reduces.draw(way, steps, t).png())) for t in times)
+    first, *rest = (
+        Image.open(io.BytesIO(collectives.all_reduce_step(way, steps, t).png())) for t in times
+    )
     milliseconds = [1200 if time.is_integer() else 250 for time in times]
     first.save(path, "GIF", save_all=True, append_images=rest, duration=milliseconds, loop=0)
 
 
-def _all_reduce_steps(way: str, world_size: int) -> list[all_reduces.Step]:
-    _require("way", way, all_reduce_runs.WAYS)
+def _all_reduce_steps(way: str, world_size: int) -> list[collectives.Step]:
+    _require("way", way, runs.WAYS)
     _require("world_size", world_size, range(2, 7))
-    return all_reduce_runs.steps(way, world_size)
+    return runs.all_reduce_steps(way, world_size)
 
 
 def ddp_step_figure(bucket_cap_mb: float = 4) -> Picture:
     """One measured step of DDP on two ranks, for six layers with 4.2 MB of gradients each."""
     if not isinstance(bucket_cap_mb, int | float) or not 0 < bucket_cap_mb <= 1000:
         raise ValueError(f"bucket_cap_mb must be above 0, and at most 1000, not {bucket_cap_mb!r}.")
-    return ddp_step.draw(timed_runs.ddp_step(bucket_cap_mb))
+    return ddp_step.draw(runs.timed_ddp_step(bucket_cap_mb))
 
 
 def waits_figure(run: Run) -> Picture:
     """Who waits for whom, in a run whose ranks wait in a cycle."""
-    if not (finding := cycle.find(report_of(run))):
+    if not (finding := wait_cycle.find(report_of(run))):
         raise ValueError("No cycle was found in this run. `run.timeline()` shows where it stands.")
-    return cycle.draw(report_of(run), finding)
+    return wait_cycle.draw(report_of(run), finding)
 
 
 def padding_figure(stage: str, sizes: Sequence[int] = (4, 2, 3)) -> Picture:
@@ -109,8 +112,8 @@ def sampler_figure(
 
 def timeline_figure(run: Run, step: int) -> Picture:
     """A run's timeline, with the calls that pair up in this step marked, and their source lines."""
-    _require("step", step, range(len(timeline.steps(report_of(run)))))
-    return timeline.draw_step(report_of(run), step)
+    _require("step", step, range(len(drawing.steps(report_of(run)))))
+    return drawing.draw_step(report_of(run), step)
 
 
 def bins_figure(scores: Any, labels: Any, bins: int = 10) -> Picture:

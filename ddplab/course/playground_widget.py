@@ -6,12 +6,13 @@ from typing import Any
 import ipywidgets as w
 
 from ddplab import broken
+from ddplab._display import widgets
+from ddplab._display.report import contents, html
+from ddplab._display.report.html import Trial
+from ddplab._display.widgets import Panel, row, slider
 from ddplab._trace import words
 from ddplab._trace.faults import Delay, Fault, Kill
 from ddplab.course import playing
-from ddplab.show import contents, controls, html, outputs
-from ddplab.show.comparison import Trial
-from ddplab.show.controls import Panel, row, slider
 
 _STYLE = "<style>.ddplab-code textarea{font-family:monospace;white-space:pre}</style>"
 
@@ -42,7 +43,7 @@ def playground() -> Any:
         control.observe(describe, "value")
     describe()
     settings = [name, code, size, timeout, trouble, victim, delay]
-    button, result = controls.runner("Run", compare, settings)
+    button, result = widgets.runner("Run", compare, settings)
     rows = [row(size, timeout), row(trouble, victim, delay), row(button, restore)]
     return Panel([name, about, code, *rows, result])
 
@@ -75,10 +76,10 @@ def _details(trial: Trial) -> str:
     """
     report = trial.on_ranks.report
     if not report.is_clean:
-        details = controls.report(report)
-    elif report.notes or outputs.pieces(report):
+        details = widgets.report_widget(report)
+    elif report.notes or contents.pieces(report):
         details = "".join(f"<p>{escape(remark)}</p>" for remark in contents.remarks(report))
-        details += html.pieces(outputs.pieces(report))
+        details += html.pieces(contents.pieces(report))
     else:
         return ""
     return f"<h4>{trial.name}, on {words.plural(len(report.outputs), 'rank')}</h4>{details}"

@@ -9,14 +9,13 @@ import torch.distributed as dist
 from ddplab import broken
 from ddplab._api import one_process
 from ddplab._api.run import Run, report_of
+from ddplab._display.report.html import Outcome, Trial
 from ddplab._trace import words
-from ddplab._trace.comparison import KIND, Comparison
 from ddplab._trace.faults import Delay, Fault, Kill
-from ddplab._trace.findings import Finding
+from ddplab._trace.findings import KIND, Comparison, Finding
 from ddplab._trace.report import Report
 from ddplab.broken._twin import Program, Twin, body_of
 from ddplab.course.runs import make_quotable, quietly
-from ddplab.show.comparison import Outcome, Trial
 
 _FILE = "your_code.py"
 

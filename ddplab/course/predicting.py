@@ -5,16 +5,16 @@ from typing import Any
 
 import ipywidgets as w
 
-from ddplab.course import journal, syllabus
-from ddplab.course.syllabus import Option
-from ddplab.show.palette import ALARM, FINE
+from ddplab._display.palette import ALARM, FINE
+from ddplab.course import learner_progress
+from ddplab.course.learner_progress import Option
 
 _FOLD = '<details><summary style="display: list-item; cursor: pointer">{}</summary>{}</details>'
 
 
 def predict(name: str) -> Any:
     """Show the options of a lesson's prediction. Your first choice is kept."""
-    for lesson in syllabus.lessons():
+    for lesson in learner_progress.all_lessons():
         if name in lesson.predictions:
             return _Prediction(name, lesson.predictions[name])
     raise KeyError(f"There is no prediction named {name!r}.")
@@ -43,7 +43,9 @@ class _Prediction(w.VBox):  # type: ignore[misc]
 
     def _earlier_choice(self) -> str:
         made = (
-            e.choice for e in journal.entries() if (e.kind, e.name) == ("predicted", self._name)
+            e.choice
+            for e in learner_progress.entries()
+            if (e.kind, e.name) == ("predicted", self._name)
         )
         return next((choice for choice in made if choice in self._options), "")
 
@@ -52,7 +54,7 @@ class _Prediction(w.VBox):  # type: ignore[misc]
 
     def _on_commit(self, _: object) -> None:
         choice = self._earlier_choice() or self._choice.value
-        journal.add(journal.Entry("predicted", self._name, choice))
+        learner_progress.add_entry(learner_progress.Entry("predicted", self._name, choice))
         self._lock(choice)
 
     def _lock(self, choice: str) -> None:

@@ -5,10 +5,12 @@ from typing import Any
 import ipywidgets as w
 
 from ddplab._api.run import Run, report_of
-from ddplab.course import all_reduce_runs, figures, runs
-from ddplab.show import controls, padding, timeline
-from ddplab.show.controls import Panel, picture, row, slider
-from ddplab.show.picture import Picture
+from ddplab._display import widgets
+from ddplab._display.figures import padding
+from ddplab._display.figures.canvas import Picture
+from ddplab._display.timeline import drawing
+from ddplab._display.widgets import Panel, picture, row, slider
+from ddplab.course import figures, runs
 
 _ALL_REDUCES = {
     "ring": ("ring", "circle"),
@@ -39,7 +41,7 @@ def ring_widget(world_size: int = 4) -> Any:
     def draw(number: int, choice: str, ranks: int) -> Picture:
         way, view = _ALL_REDUCES[choice]
         # Counting the steps takes a launch. It is done here, since `picture` handles interrupts.
-        step.max = len(all_reduce_runs.steps(way, ranks)) - 1
+        step.max = len(runs.all_reduce_steps(way, ranks)) - 1
         frame.max = step.max * figures.FRAMES
         time = number / figures.FRAMES if view == "circle" else number // figures.FRAMES
         return figures.ring_figure(time, ranks, way=way, view=view)
@@ -79,14 +81,16 @@ def sampler_widget() -> Any:
     settings = [*sliders, w.ToggleButtons(options=runs.SAMPLERS)]
 
     def run() -> str:
-        return controls.report(report_of(runs.counting_loop(*(one.value for one in settings))))
+        return widgets.report_widget(
+            report_of(runs.counting_loop(*(one.value for one in settings)))
+        )
 
-    runner = controls.runner("Run it for real", run, settings)
+    runner = widgets.runner("Run it for real", run, settings)
     return Panel([row(*settings), picture(figures.sampler_figure, *settings), *runner])
 
 
 def timeline_widget(run: Run) -> Any:
-    if not (count := len(timeline.steps(report_of(run)))):
+    if not (count := len(drawing.steps(report_of(run)))):
         raise ValueError("This run made no calls, so there is nothing to step through.")
     step = slider("call", 0, 0, count - 1)
     image = picture(lambda number: figures.timeline_figure(run, number), step, steps=step)

@@ -11,16 +11,32 @@ The folder imports only torch and NumPy: copy it into your own project if you li
 """
 
 from . import plain
-from .agreement import all_ranks, any_rank, on_rank_zero, rank_zero_first, reduce_dict
-from .binned import BinnedAUROC, BinnedAveragePrecision, BinnedPrecisionRecallCurve, BinnedROC
+from .agreement import (
+    all_ranks,
+    any_rank,
+    on_rank_zero,
+    rank_zero_first,
+    reduce_dict,
+)
+from .binned import (
+    BinnedAUROC,
+    BinnedAveragePrecision,
+    BinnedPrecisionRecallCurve,
+    BinnedROC,
+)
 from .checkpoint import load_checkpoint, save_checkpoint
 from .curves import ROC, PrecisionRecallCurve
 from .data import EvalSampler, ShardedStream, in_step
-from .gather import all_gather_in_order, all_gather_padded, all_gather_with_grad
+from .gather import (
+    all_gather_in_order,
+    all_gather_padded,
+    all_gather_ragged,
+    all_gather_with_grad,
+    gather_ragged,
+)
 from .job import resume_job, save_job
 from .metric_base import Metric
 from .metrics import Accuracy, FunctionMetric, Mean, MeanAbsoluteError
-from .ragged import all_gather_ragged, gather_ragged
 from .ranking import AUROC, AveragePrecision
 from .reading import source
 from .resumable import ResumableLoader

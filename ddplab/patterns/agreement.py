@@ -19,9 +19,8 @@ from typing import Any, SupportsFloat, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from .errors import Problem, describe
 from .transport import save_for_other_ranks
-from .world import Group, World
+from .world import Group, Problem, World, describe
 
 Result = TypeVar("Result")
 

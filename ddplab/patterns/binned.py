@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .scored import Average, Scored, chunks
+from .metric_base import Average, Scored, chunks
 from .tally import Tally, ratio
 from .world import Group, World
 

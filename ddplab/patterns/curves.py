@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .metric_base import exactly_double
-from .ragged import all_gather_ragged
-from .scored import Scored
+from .gather import all_gather_ragged
+from .metric_base import Scored, exactly_double
 from .tally import Array, Tally
 from .world import World
 

@@ -20,13 +20,13 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
-from . import files, random_state
+from . import files, resumable
 from .agreement import on_rank_zero
-from .job_folder import last_save, this_run
+from .files import last_save, this_run
 from .metric_base import Metric
-from .nested import all_equal, leaves, replace
 from .resumable import ResumableLoader, restarted_epoch
 from .tensor_store import load_tensors, save_tensors
+from .transport import all_equal, leaves, replace
 from .world import Group, World
 
 _NOT_VALUES = (nn.Module, Optimizer, LRScheduler, DataLoader, ResumableLoader, torch.Generator)
@@ -47,7 +47,7 @@ def save_job(parts: Mapping[str, Any], folder: str | os.PathLike[str], group: Gr
     world.require_same("the folder", step.everyones)
     new = Path(folder, on_rank_zero(lambda: this_run.begin_save(Path(folder)), group))
     try:
-        mine = {"ranks": world.size, "random": random_state.current_with_gpu()}
+        mine = {"ranks": world.size, "random": resumable.random_state_with_gpu()}
         with files.writing_checksums():
             mine["parts"] = save_tensors(states, new, world)
             with world.together(), (new / f"rank-{world.rank}.pt").open("wb") as file:
@@ -101,7 +101,7 @@ def _resume(parts: Mapping[str, Any], saved: Path, world: World) -> dict[str, An
         restored = {name: _restored(parts.get(name), state) for name, state in states.items()}
     this_run.resumed(saved, first.get("lineage", set()))
     if ranks == world.size:
-        random_state.restore(mine["random"])
+        resumable.restore_random_state(mine["random"])
     else:
         warnings.warn(
             f"The job was saved by {ranks} ranks and is resumed by {world.size}. Models and "

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from .agreement import on_rank_zero
+from .gather import gather_ragged
 from .metric_base import Metric, exactly_double, paired
-from .ragged import gather_ragged
 from .world import Group, World
 
 

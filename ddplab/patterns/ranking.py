@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .curves import Exact
-from .scored import CHUNK
+from .metric_base import CHUNK
 from .tally import Array, at_or_above, ratio
 from .world import World
 

@@ -1,14 +1,42 @@
-"""A DataLoader that can go on from the middle of an epoch."""
+"""A DataLoader that can go on from the middle of an epoch.
+
+The state of the global random generators of Python, NumPy and torch.
+"""
 
 import contextlib
+import random
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from . import random_state
+
+def random_state() -> dict[str, Any]:
+    """Those on the CPU, which data loading uses."""
+    return {
+        "python": random.getstate(),
+        "numpy": np.random.get_state(),
+        "torch": torch.get_rng_state(),
+    }
+
+
+def random_state_with_gpu() -> dict[str, Any]:
+    """Dropout on a GPU draws from that GPU's own generator."""
+    return random_state() | (
+        {"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {}
+    )
+
+
+def restore_random_state(state: dict[str, Any]) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    if "cuda" in state and torch.cuda.is_available():
+        torch.cuda.set_rng_state(state["cuda"])
+
 
 Batch = TypeVar("Batch")
 _END: Any = object()
@@ -154,10 +182,10 @@ class ResumableLoader(Generic[Batch]):
             self._restore(the_models)
 
     def _random_state(self) -> dict[str, Any]:
-        return random_state.current() | {"given": [g.get_state() for g in self._generators()]}
+        return random_state() | {"given": [g.get_state() for g in self._generators()]}
 
     def _restore(self, state: dict[str, Any]) -> None:
-        random_state.restore(state)
+        restore_random_state(state)
         for generator, its_state in zip(self._generators(), state["given"], strict=True):
             generator.set_state(its_state)
 

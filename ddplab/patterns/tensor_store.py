@@ -17,10 +17,8 @@ import torch
 from torch import Tensor
 
 from . import files
-from .errors import Problem
-from .nested import leaves, replace
-from .transport import as_bytes, is_dtensor
-from .world import World, is_distributed
+from .transport import as_bytes, is_dtensor, leaves, replace
+from .world import Problem, World, is_distributed
 
 
 @dataclass

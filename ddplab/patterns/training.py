@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from .agreement import votes
-from .nested import leaves, replace
-from .transport import is_dtensor
+from .transport import is_dtensor, leaves, replace
 from .world import Group, World
 
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import ddplab
-from ddplab._launcher.notebook.cell import Cell
-from ddplab._launcher.notebook.escapes import Python
+from ddplab._notebook.cell import Cell
+from ddplab._notebook.ipython_syntax import Python
 from ddplab.course.runs import make_quotable, quietly
 
 EXAMPLES: dict[str, "Example"] = {}

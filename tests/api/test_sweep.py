@@ -13,7 +13,7 @@ from torch.utils.data import DistributedSampler
 
 import ddplab
 from tests.compare.test_differences import gradient
-from tests.show.looking import overlaps, parts
+from tests.display.looking import overlaps, parts
 
 
 def mean_of_shards(rank, length, scale=1):

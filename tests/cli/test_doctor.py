@@ -78,7 +78,7 @@ def test_a_missing_private_hook_is_named_and_the_launch_goes_on(tmp_path):
     older_torch = "import torch\ndel torch.distributed._broadcast_coalesced"
     write(
         tmp_path / "sitecustomize.py",
-        f"import sys\nif '_launcher.interpreters' in str(sys.orig_argv):\n exec({older_torch!r})",
+        f"import sys\nif '_launcher.worker.fresh' in str(sys.orig_argv):\n exec({older_torch!r})",
     )
     script = write(
         tmp_path / "a.py", "import torch.distributed as d\nd.init_process_group()\nd.barrier()"

@@ -6,7 +6,8 @@ import nbformat
 import pytest
 from click.testing import CliRunner
 
-from ddplab._cli import course_copy, main
+from ddplab._cli import lab as course_copy
+from ddplab._cli import main
 from notebooks import build
 from tests.helpers import python
 

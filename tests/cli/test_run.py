@@ -122,7 +122,7 @@ def test_a_bug_in_ddplab_is_neither_bad_usage_nor_a_finding(error, tmp_path, mon
     def broken(*_):
         raise error("a bug")
 
-    monkeypatch.setattr("ddplab._api.launching.supervise", broken)
+    monkeypatch.setattr("ddplab._api.launch.supervise", broken)
     result = CliRunner().invoke(main, ["run", "-n", "2", str(write(tmp_path / "a.py", "pass"))])
     assert result.exit_code == 4 and "Traceback" in result.output and "in broken" in result.output
 

@@ -6,7 +6,7 @@ import torch
 from torch import tensor
 
 from ddplab._compare.differences import AFTER_TRAINING, ROUNDING, Tolerance, differences
-from ddplab.course.exercises.comparing import difference
+from ddplab.course.exercises.kinds import difference
 
 DEFAULTS = [ROUNDING, AFTER_TRAINING, Tolerance(1e-6, 1e-9, follows_dtype=True)]
 

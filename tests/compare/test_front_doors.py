@@ -98,7 +98,7 @@ def test_bad_options_are_refused(options):
 
 def test_an_error_of_ours_is_no_verdict_on_the_job():
     def job(rank):
-        from ddplab._compare.watch import tape
+        from ddplab._compare.capture import tape
 
         tape.settings = None
         Job()(rank)

@@ -3,8 +3,7 @@
 import pytest
 
 from ddplab.course.exercises import EXERCISES
-from ddplab.course.exercises.inputs import Draw
-from ddplab.course.exercises.kinds import Solve
+from ddplab.course.exercises.kinds import Draw, Solve
 from notebooks import build
 from tests.course.answering import LESSONS, SOLUTIONS
 

@@ -5,8 +5,8 @@ from matplotlib.patches import FancyArrowPatch
 from PIL import Image, ImageSequence
 
 from ddplab import course
-from ddplab.course import all_reduce_runs, figures, runs, timed_runs
-from tests.show.looking import labels
+from ddplab.course import figures, runs
+from tests.display.looking import labels
 
 
 def test_each_collective_leaves_what_its_title_says():
@@ -25,7 +25,7 @@ def test_each_collective_leaves_what_its_title_says():
 
 
 def test_the_ring_finishes_one_chunk_a_rank_and_then_all():
-    held = [step.held for step in all_reduce_runs.steps("ring", 4)]
+    held = [step.held for step in runs.all_reduce_steps("ring", 4)]
     assert [[row.count(15) for row in step] for step in held[2:]] == [[n] * 4 for n in range(5)]
     assert "0+1+2+3" in labels(course.ring_figure(3, view="grid"))
 
@@ -58,12 +58,12 @@ def test_cards_have_an_arrow_from_each_rank_whose_data_arrives(op, arrows):
 
 
 def test_nobody_leaves_the_drawn_barrier_before_the_last_has_come():
-    came, left = zip(*timed_runs.barrier(4), strict=True)
+    came, left = zip(*runs.timed_barrier(4), strict=True)
     assert max(came) <= min(left)
 
 
 def test_small_buckets_set_off_during_backward_and_a_large_one_after_it():
-    small, large = (timed_runs.ddp_step(cap)[0] for cap in (4, 50))
+    small, large = (runs.timed_ddp_step(cap)[0] for cap in (4, 50))
     assert len(small.buckets) == 6 and small.buckets[0].start < small.layers[-1]
     assert len(large.buckets) == 1 and large.buckets[0].start >= large.layers[-1]
 

@@ -5,11 +5,11 @@ import os
 import pytest
 
 from ddplab import course
-from ddplab.course import journal, syllabus
+from ddplab.course import learner_progress
 from tests.course.answering import solution, verdict
 
 NAME = "00-gather"
-OPTIONS = syllabus.lessons()[0].predictions[NAME]
+OPTIONS = learner_progress.all_lessons()[0].predictions[NAME]
 WRONG = next(option for option in OPTIONS if option.why_not)
 RIGHT = next(option for option in OPTIONS if not option.why_not)
 
@@ -17,15 +17,15 @@ RIGHT = next(option for option in OPTIONS if not option.why_not)
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    journal.file.cache_clear()
+    learner_progress.progress_file.cache_clear()
     yield tmp_path
-    journal.file.cache_clear()
+    learner_progress.progress_file.cache_clear()
 
 
 @pytest.fixture
 def file(folder):
-    (folder / journal.HIDDEN).mkdir()
-    return folder / journal.HIDDEN / "progress.jsonl"
+    (folder / learner_progress.HIDDEN).mkdir()
+    return folder / learner_progress.HIDDEN / "progress.jsonl"
 
 
 def commit(option, widget=None):
@@ -61,7 +61,7 @@ def test_only_a_pass_counts_and_the_start_page_moves_on(file):
     assert row().endswith("| 0 of 1 |") and "Next: [00" in repr(course.progress())
     for _ in range(2):
         assert verdict("scoreboard", solution("scoreboard"))
-    assert row().endswith("| 1 of 1 ✓ |") and len(journal.entries()) == 1
+    assert row().endswith("| 1 of 1 ✓ |") and len(learner_progress.entries()) == 1
     assert "passed 1 of" in repr(course.progress()) and "Next: [01" in repr(course.progress())
 
 
@@ -81,7 +81,7 @@ def test_outside_a_copy_nothing_is_written(folder):
     "damage", [b'{"kind": "pass', b"\xff\x00\n[]\n", b'{"kind": "new", "name": "a"}']
 )
 def test_a_damaged_line_loses_no_other(file, damage):
-    journal.add(journal.Entry("passed", "scoreboard"))
+    learner_progress.add_entry(learner_progress.Entry("passed", "scoreboard"))
     file.write_bytes(file.read_bytes() + b"\n" + damage)
     commit(WRONG)
     assert row().endswith("| 1 of 1 ✓ | 1 of 1 ✓ |")
@@ -90,7 +90,7 @@ def test_a_damaged_line_loses_no_other(file, damage):
 def test_a_file_that_cannot_be_written_gets_a_warning(file):
     file.mkdir()
     with pytest.warns(UserWarning, match="Your progress was not saved"):
-        journal.add(journal.Entry("passed", "scoreboard"))
+        learner_progress.add_entry(learner_progress.Entry("passed", "scoreboard"))
 
 
 def test_an_unknown_prediction_gets_a_clear_error():

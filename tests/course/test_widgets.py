@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from ddplab import broken, course
+from ddplab._display import widgets
 from ddplab.course import figures, playing
-from ddplab.show import controls
-from tests.show.looking import parts
+from tests.display.looking import parts
 
 
 def named(widget, kind, description):
@@ -60,7 +60,7 @@ def test_an_interrupted_picture_is_hidden_and_can_be_drawn_again():
         return course.padding_figure(stage)
 
     stage = w.ToggleButtons(options=["sizes", "pad"])
-    told, again, image = controls.picture(draw, stage).children
+    told, again, image = widgets.picture(draw, stage).children
     stage.value = "pad"
     assert (told.value, image.layout.visibility) == ("Interrupted.", "hidden")
     again.click()

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from ddplab._diagnose import diagnose
-from ddplab._diagnose.waits import stuck_ranks
+from ddplab._diagnose.deadlock import stuck_ranks
 from ddplab._trace.events import Block
 from tests.diagnose.simulation import SYMMETRIC, call, correct_programs, simulate
 

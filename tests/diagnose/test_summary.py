@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import ddplab
-from ddplab._diagnose.kinds import KINDS
+from ddplab._diagnose.rules import KINDS
 from tests.helpers import as_html
 
 ROOT = Path(__file__).parents[2]

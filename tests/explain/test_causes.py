@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 import ddplab
 from ddplab._cli import main
-from ddplab._trace.known_errors import KNOWN_ERRORS
+from ddplab._logs.known_errors import KNOWN_ERRORS
 from tests.explain.samples import TORCH, both, signal, status, timeout, torchrun, traceback
 
 NO_ID = (

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 import ddplab
 from ddplab._cli import main
-from ddplab._trace.logs import window
+from ddplab._logs import reading
 from tests.explain.samples import both, signal, stack, status, timeout, torchrun, traceback
 
 OLD = (
@@ -170,8 +170,8 @@ def test_a_large_log_is_streamed(tmp_path):
 def test_it_does_not_matter_where_a_window_ends(monkeypatch):
     log = traceback("KeyError: 'boxes'") + both(0) + stack(0) + torchrun((1, 1))
     whole = ddplab.explain(text=log).findings
-    monkeypatch.setattr(window, "_CHUNK", 50)
-    monkeypatch.setattr(window, "_MARGIN", 1500)
+    monkeypatch.setattr(reading, "_CHUNK", 50)
+    monkeypatch.setattr(reading, "_MARGIN", 1500)
     assert len(whole) == 2
     for padding in range(0, 1500, 97):
         assert ddplab.explain(text="\n" * padding + log + "\n" * 4000).findings == whole

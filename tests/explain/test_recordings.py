@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 import ddplab
 from ddplab._cli import main
-from ddplab.course.workspace import on_loopback
+from ddplab.course.helpers import on_loopback
 from tests.helpers import free_port, python, record, wait_until, write
 
 HANGS = """

@@ -40,7 +40,7 @@ class Sleeper:
     def wait(self):
         wait_until(self.note.exists)
         self.family = [psutil.Process(int(pid)) for pid in self.note.read_text().split()]
-        self.keeper = self.family[0]
+        self.agent = self.family[0]
 
     def function(self):
         source = self.script.read_text()
@@ -101,10 +101,10 @@ def start_job(sleeper, door):
 )
 def test_a_job_that_is_ended_by_a_signal_leaves_nothing(sleeper, scratch, door, number, is_for_all):
     job = start_job(sleeper, door)
-    targets = [job, sleeper.keeper]
+    targets = [job, sleeper.agent]
     if is_for_all:  # as by name: the detached children are left out
         targets = [process for process in sleeper.family if process.name() != "sleep"]
-    send(signal.SIGSTOP, [job])  # Or it might clear away in the keeper's place.
+    send(signal.SIGSTOP, [job])  # Or it might clear away in the agent's place.
     send(number, targets)
     send(signal.SIGCONT, [job])
     assert job.wait(60) == -number
@@ -115,7 +115,7 @@ def test_a_job_that_is_ended_by_a_signal_leaves_nothing(sleeper, scratch, door, 
 @pytest.mark.slow
 def test_stopped_helpers_leave_nothing_when_the_launching_process_dies(sleeper, scratch):
     job = start_job(sleeper, "run")
-    send(signal.SIGSTOP, [job, sleeper.keeper.parent(), sleeper.keeper])
+    send(signal.SIGSTOP, [job, sleeper.agent.parent(), sleeper.agent])
     job.kill()
     job.wait(60)
     wait_until(lambda: not sleeper.survivors())
@@ -125,16 +125,16 @@ def test_stopped_helpers_leave_nothing_when_the_launching_process_dies(sleeper, 
 @pytest.mark.parametrize(
     ("fresh", "number"), [(False, signal.SIGTERM), (False, signal.SIGKILL), (True, signal.SIGKILL)]
 )
-def test_a_keeper_that_is_ended_alone_takes_all_along(sleeper, scratch, fresh, number):
+def test_an_agent_that_is_ended_alone_takes_all_along(sleeper, scratch, fresh, number):
     run = in_background(ddplab.launch, sleeper.function(), 1, fresh=fresh)
     sleeper.wait()
-    sleeper.keeper.send_signal(number)
+    sleeper.agent.send_signal(number)
     with pytest.raises(RuntimeError, match="keeps the ranks was killed"):
         run.result(120)
     assert sleeper.survivors() == [] and leftovers(scratch) == []
 
 
-def test_a_killed_keeper_does_not_disturb_another_launch(sleeper, tmp_path):
+def test_a_killed_agent_does_not_disturb_another_launch(sleeper, tmp_path):
     def bystander(rank):
         (tmp_path / "ready").touch()
         while not (tmp_path / "go").exists():
@@ -145,7 +145,7 @@ def test_a_killed_keeper_does_not_disturb_another_launch(sleeper, tmp_path):
     wait_until((tmp_path / "ready").exists)
     run = in_background(ddplab.launch, sleeper.function(), 1, fresh=False, deadline=120)
     sleeper.wait()
-    sleeper.keeper.kill()
+    sleeper.agent.kill()
     assert isinstance(run.exception(120), RuntimeError)
     (tmp_path / "go").touch()
     assert other.result(120).results == ["unharmed"]
@@ -167,18 +167,18 @@ def test_forked_ranks_have_the_ordinary_signal_handlers(no_ghosts):
     assert "rank 0 was killed by SIGTERM" in str(run)
 
 
-def stop_keeper_and_guard():
+def stop_agent_and_reaper():
     def program(rank):
-        keeper = psutil.Process().parent()
-        keeper.parent().suspend()
-        keeper.suspend()
+        agent = psutil.Process().parent()
+        agent.parent().suspend()
+        agent.suspend()
         threading.Event().wait()
 
     return program
 
 
-def test_a_stopped_keeper_does_not_hold_up_the_deadline(launch, scratch):
-    run = in_background(launch, stop_keeper_and_guard(), 1, deadline=1, check=False).result(120)
+def test_a_stopped_agent_does_not_hold_up_the_deadline(launch, scratch):
+    run = in_background(launch, stop_agent_and_reaper(), 1, deadline=1, check=False).result(120)
     assert run.status == "timeout" and leftovers(scratch) == []
 
 
@@ -190,16 +190,16 @@ def test_a_stopped_fork_server_does_not_hold_up_a_launch(no_ghosts):
     ]
 
 
-def test_a_keeper_that_nothing_wakes_is_killed(sleeper, scratch, monkeypatch):
+def test_an_agent_that_nothing_wakes_is_killed(sleeper, scratch, monkeypatch):
     def program(rank):
-        keeper = psutil.Process().parent()
-        keeper.parent().kill()
-        wait_until(lambda: keeper.ppid() != guard)
-        keeper.suspend()
+        agent = psutil.Process().parent()
+        agent.parent().kill()
+        wait_until(lambda: agent.ppid() != reaper)
+        agent.suspend()
         threading.Event().wait()
 
-    guard = ddplab.launch(lambda rank: psutil.Process().parent().ppid(), 1, fresh=False).results[0]
-    monkeypatch.setattr("ddplab._launcher.supervisor._TO_CLEAR_AWAY", 1.0)
+    reaper = ddplab.launch(lambda rank: psutil.Process().parent().ppid(), 1, fresh=False).results[0]
+    monkeypatch.setattr("ddplab._launcher.client.supervisor._TO_CLEAN_UP", 1.0)
     run = in_background(ddplab.launch, program, 1, fresh=False, deadline=1, check=False)
     assert run.result(120).status == "timeout" and leftovers(scratch) == []
 

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import ddplab
 from ddplab import Delay, Kill, Link, patterns
 from ddplab._api import flags
-from ddplab._launcher.link import Post, Timetable
+from ddplab._launcher.worker.faults import Post, Timetable
 from tests.helpers import line_of, python, write
 
 

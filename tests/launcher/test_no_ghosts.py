@@ -87,7 +87,7 @@ def test_an_interrupt_says_where_each_rank_stood(launch, tmp_path, capsys):
     assert launch(lambda rank: rank, 1).results == [0]
 
 
-def test_a_killed_keeper_is_named_and_takes_its_ranks_along(launch):
+def test_a_killed_agent_is_named_and_takes_its_ranks_along(launch):
     def program(rank):
         os.kill(os.getppid(), signal.SIGKILL)
         threading.Event().wait()

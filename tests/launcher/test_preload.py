@@ -2,12 +2,12 @@
 
 import json
 import os
+import shutil
 
-import psutil
 import pytest
 
 from ddplab._launcher import preload
-from ddplab._launcher.server import _WORTH_HUGE_PAGES
+from ddplab._trace.user_files import PACKAGE
 from tests.helpers import python, write
 
 PROGRAM = """
@@ -87,15 +87,20 @@ def test_a_users_file_with_a_librarys_name_is_not_preloaded(tmp_path):
     assert python("-c", code, cwd=tmp_path).stdout == "{}\n"
 
 
-@pytest.mark.skipif(not psutil.LINUX, reason="only the fork server asks for huge pages")
-def test_the_server_works_where_its_memory_maps_cannot_be_read(tmp_path):
-    write(tmp_path / "sitecustomize.py", "import psutil; del psutil.Process.memory_maps")
-    program = f"""
-        import os, psutil, ddplab
-        def find_the_server(rank):
-            return psutil.Process(os.getppid()).ppid()
-        runs = [ddplab.launch(find_the_server, 1, fresh=False) for _ in range({_WORTH_HUGE_PAGES})]
-        print(len({{run.results[0] for run in runs}}))
+@pytest.mark.slow
+def test_an_edit_to_a_pattern_reaches_the_next_launch(tmp_path):
+    shutil.copytree(PACKAGE, tmp_path / "ddplab")
+    program = """
+        import ddplab.patterns.ring
+
+        def read(rank):
+            return getattr(ddplab.patterns.ring, "EDITED", False)
+
+        before = ddplab.launch(read, 1).results
+        with open(ddplab.patterns.ring.__file__, "a") as file:
+            file.write("EDITED = True\\n")
+        print(before, ddplab.launch(read, 1).results)
     """
-    variables = os.environ | {"PYTHONPATH": str(tmp_path)}
-    assert python(write(tmp_path / "mine.py", program), env=variables).stdout == "1\n"
+    # Python looks in the script's folder first, so the script imports and edits the copy.
+    done = python(write(tmp_path / "mine.py", program), env=os.environ | {"PYTHONSAFEPATH": ""})
+    assert done.stdout == "[False] [True]\n", done.stderr

@@ -16,8 +16,8 @@ RANK = """
 
     import psutil, torch, torch.distributed as dist
 
-    from ddplab._launcher import rendezvous
-    from ddplab._launcher.job import Folder
+    from ddplab._launcher.worker import rendezvous
+    from ddplab._launcher.protocol import Folder
 
     with mock.patch.object(sys, "platform", "win32"):
         importlib.reload(rendezvous)

@@ -8,8 +8,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import ddplab
 from ddplab._record import calls, checksums, hooks, operators, private
-from ddplab._record.lines import Lines
 from ddplab._record.observers import Observer
+from ddplab._record.observers.lines import Lines
 from ddplab._trace.events import Step
 from tests.helpers import python, record, write
 

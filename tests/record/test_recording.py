@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import ddplab
-from ddplab._record.syntax import blocks
+from ddplab._record.call_sites import blocks
 from ddplab.course import calls
 from tests.helpers import write
 

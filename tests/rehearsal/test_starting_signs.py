@@ -1,6 +1,6 @@
 import pytest
 
-from ddplab._launcher.starting_signs import is_a_launch
+from ddplab._launcher.worker.self_launch import is_a_launch
 
 
 @pytest.mark.parametrize(

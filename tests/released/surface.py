@@ -8,9 +8,9 @@ import click
 
 from ddplab import broken
 from ddplab._cli import main
-from ddplab._diagnose.kinds import KINDS
-from ddplab._magic import RankMagics
-from ddplab.course import syllabus
+from ddplab._diagnose.rules import KINDS
+from ddplab._notebook.magic import RankMagics
+from ddplab.course import learner_progress
 from ddplab.course.exercises import EXERCISES
 
 MODULES = [
@@ -85,7 +85,9 @@ def surface():
         "kinds": list(KINDS),
         "twins": broken.names(),
         "exercises": sorted(EXERCISES),
-        "predictions": sorted(name for one in syllabus.lessons() for name in one.predictions),
+        "predictions": sorted(
+            name for one in learner_progress.all_lessons() for name in one.predictions
+        ),
     }
     return {"names": names(), "flags": flags(), "words": words}
 

@@ -9,7 +9,7 @@ import zipfile
 import pytest
 
 from ddplab import course
-from ddplab.course import journal
+from ddplab.course import learner_progress
 from tests.cli.test_lab import contents, lab
 from tests.course.answering import exercise_cells, solution, verdict
 from tests.helpers import python
@@ -39,9 +39,11 @@ def test_an_update_keeps_their_work_and_renews_the_rest(copy, tmp_path):
 
 
 def test_their_progress_still_shows(copy, monkeypatch):
-    monkeypatch.setattr(journal, "file", lambda: copy / ".ddplab" / "progress.jsonl")
+    monkeypatch.setattr(
+        learner_progress, "progress_file", lambda: copy / ".ddplab" / "progress.jsonl"
+    )
     assert "You have passed 1 of" in repr(course.progress())
-    (predicted,) = (entry for entry in journal.entries() if entry.kind == "predicted")
+    (predicted,) = (entry for entry in learner_progress.entries() if entry.kind == "predicted")
     choice = course.predict(predicted.name).children[0]
     assert (choice.value, choice.disabled) == (predicted.choice, True)
 

@@ -13,7 +13,7 @@ import ddplab
 from ddplab import course
 from ddplab._cli import main
 from ddplab._diagnose import diagnose
-from ddplab._trace import files, recordings
+from ddplab._trace import files
 from tests.released import HERE
 
 FOLDERS = sorted(path.parent for path in HERE.glob("*/files/*/saved.json"))
@@ -24,8 +24,7 @@ WORDING = ("message", "fix", "why", "what", "checked", "notes")
 
 @pytest.fixture(autouse=True, params=[0, 1], ids=["today", "after the next format"])
 def present_format(request, monkeypatch):
-    for module in (files, recordings):
-        monkeypatch.setattr(module, "FORMAT", module.FORMAT + request.param)
+    monkeypatch.setattr(files, "FORMAT", files.FORMAT + request.param)
 
 
 def assert_holds(new, old, path="", reworded=()):

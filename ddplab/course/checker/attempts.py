@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ddplab._api.launching import run_function
+from ddplab._api.launch import run_function
 from ddplab._api.run import report_of
 from ddplab._launcher.job import Options
 from ddplab._record.sources import Sources
@@ -17,7 +17,7 @@ from ddplab._trace.trace import Trace
 from ddplab._trace.user_files import PACKAGE
 from ddplab.course.checker.trial import try_each
 from ddplab.course.exercises.kinds import Attempt, Case
-from ddplab.patterns.nested import replace
+from ddplab.patterns.transport import replace
 
 # Findings to ignore: they guess at what a job was meant to do, and here we know the right result.
 _GUESSES = ("different-order", "replicas-diverged", "same-data", "repeated-samples", "same-shuffle")

@@ -1,22 +1,155 @@
-"""Tries an answer on real ranks, smallest world and simplest input first."""
+"""Tries an answer on real ranks, smallest world and simplest input first.
+
+What `check` gives back.
+
+Tells what happened on one input: only what was recorded, and no guess at the cause.
+"""
 
 import difflib
 import operator
 import os
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from ddplab._api.run import Run
+from ddplab._api.run import Run, report_of
+from ddplab._diagnose.rank_state import rank_state
+from ddplab._display.report import contents, html
+from ddplab._display.report.contents import plain
 from ddplab._trace import words
-from ddplab.course import journal
-from ddplab.course.checker import account, hints
+from ddplab._trace.events import Call, Frame
+from ddplab.course import learner_progress
+from ddplab.course.checker import hints
 from ddplab.course.checker.attempts import attempt
 from ddplab.course.checker.trial import Script
-from ddplab.course.checker.verdict import Verdict
 from ddplab.course.exercises import EXERCISES
-from ddplab.course.exercises.inputs import Draw
-from ddplab.course.exercises.kinds import Attempt, Break, Case, Solve, found
+from ddplab.course.exercises.kinds import Attempt, Break, Case, Draw, Solve, found
 from ddplab.course.runs import quietly
+
+
+@dataclass
+class Verdict:
+    """True if the answer passed. `run` is the run in which it failed.
+
+    Each of the `hints` gives more away than the one before. The message ends with the first.
+    """
+
+    passed: bool
+    message: str
+    run: Run | None = None
+    hints: tuple[str, ...] = ()
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        more = "\nFor more help, read this verdict's `hints`." if self.hints[1:] else ""
+        return plain(self.message) + more
+
+    def _repr_html_(self) -> str:
+        return html.verdict(self.message, self.passed, self.run is not None, self.hints[1:])
+
+
+_WIDEST = 200  # characters of a rank's input
+_MOST_CALLS = 4
+_MOST_LINES, _LONGEST_LINE = 24, 2000  # of a rank's output
+_OF_ONE_CALL = ("different-arguments", "unwaited", "not-contiguous")
+
+
+def describe_inputs(attempt: Attempt) -> list[str]:
+    shown = [_arguments(mine) for mine in attempt.case.given]
+    if len(shown) == 1:  # There is only one rank, so it need not be named.
+        return [f"    {text}" for text in shown if text]
+    alike = words.group_by(range(len(shown)), shown.__getitem__)
+    return [f"    {words.ranks(members)} got {text}" for text, members in alike.items() if text]
+
+
+def _arguments(given: dict[str, Any]) -> str:
+    text = " ".join(", ".join(f"{name}={value!r}" for name, value in given.items()).split())
+    return text if len(text) <= _WIDEST else f"{text[:_WIDEST]} ..."
+
+
+def describe_trouble(attempt: Attempt) -> list[str]:
+    """What went wrong apart from the result. Empty if the ranks' calls were in order."""
+    run, ranks = attempt.run, report_of(attempt.run).trace.ranks
+    for finding in run.findings:
+        if finding.kind in _OF_ONE_CALL:
+            return [f"The trace shows that {finding.message}", *quote(finding.sites[0].stack)]
+    for rank, error in attempt.errors.items():
+        if error.type == "EndlessLoop":
+            stopped = f"It looks like an endless loop, and was stopped: on rank {rank}, "
+            return [f"{stopped}{error.message}.", *quote(error.stack)]
+    for finding in run.findings:
+        if finding.kind == "rank-failed":
+            return [f"It fails: {finding.message}"]
+    if run.status == "ok" and not run.findings:
+        return [] if attempt.results else ["A rank left its process, instead of returning."]
+    leads = {
+        "hung": "It hangs:",
+        "timeout": f"It was stopped after {report_of(run).trace.limit or 0:g} seconds, unfinished:",
+    }
+    alike = words.group_by(range(len(ranks)), lambda rank: _standing(attempt, rank))
+    rows = [f"    {words.ranks_do(who, verb)}{rest}" for (verb, rest), who in alike.items()]
+    return [leads.get(run.status, "The ranks' calls do not pair up:"), *rows]
+
+
+def quote(stack: Sequence[Frame]) -> list[str]:
+    if not stack:
+        return []
+    return [f"    line {stack[0].line}: {stack[0].source}".rstrip(": ")]
+
+
+def _standing(attempt: Attempt, rank: int) -> tuple[str, str]:
+    """A verb, and the rest of the sentence about where this rank is."""
+    trace, calls = report_of(attempt.run).trace, attempt.calls[rank]
+    state = trace.ranks[rank]
+    if attempt.returned[rank]:
+        return "have", f" returned{_after(calls) or ' without a call'}"
+    if (index := rank_state(trace, rank).call) is not None:
+        is_its_last = index == len(state.ids) - 1
+        before = calls[:-1] if is_its_last else calls
+        return "wait", f" in {_call(trace.call(rank, index))}{_after(before)}"
+    if state.is_over:
+        return "have", f" stopped{_after(calls)}"
+    return "are", f" still running{words.at_line(state.stood)}{_after(calls)}"
+
+
+def _after(calls: list[Call]) -> str:
+    counts = Counter(_call(call) for call in calls if call.origin != "ddp-forward")
+    parts = [f"{text} {words.times(count)}" for text, count in counts.items()]
+    if len(parts) > _MOST_CALLS:
+        parts = ["other calls", *parts[-_MOST_CALLS:]]
+    return f", after {words.listing(parts)}" if parts else ""
+
+
+def _call(call: Call) -> str:
+    peer = ""
+    if call.is_p2p and call.peer is not None:
+        peer = f" {'to' if call.op == 'send' else 'from'} rank {call.peer}"
+    return f"{call.name}{peer}{words.at_line(call.stack)}"
+
+
+def describe_output(run: Run) -> list[str]:
+    """The ranks' output and tracebacks. What several printed alike is shown once."""
+    shown = [
+        _shortened(contents.plain(text)) for text in contents.condensed(report_of(run)).outputs
+    ]
+    alike = words.group_by(range(len(shown)), shown.__getitem__)
+    return [
+        f"    [{words.ranks(members, short=True)}] {line}"
+        for lines, members in alike.items()
+        for line in lines
+    ]
+
+
+def _shortened(text: str) -> tuple[str, ...]:
+    lines = [line[:_LONGEST_LINE] for line in text.rstrip("\n").splitlines()]
+    if len(lines) > _MOST_LINES:
+        half = _MOST_LINES // 2
+        lines[half:-half] = [f"... {len(lines) - _MOST_LINES:,} more lines ..."]
+    return tuple(lines)
+
 
 Answer = Callable[..., Any]
 
@@ -35,7 +168,7 @@ def check(name: str, fn: Callable[..., Any] | str | os.PathLike[str]) -> Verdict
     else:
         verdict = _break(exercise, answer)
     if verdict:
-        journal.add(journal.Entry("passed", name))
+        learner_progress.add_entry(learner_progress.Entry("passed", name))
     return verdict
 
 
@@ -51,8 +184,8 @@ def _solve(name: str, exercise: Solve, answer: Answer) -> Verdict:
     lines = [f"Passed, on {words.plural(count, 'input')} with world size {sizes}."]
     if first and any(first.run.outputs) and not exercise.is_mystery:
         (alone,) = attempt(answer, exercise.use, [first.case], None)
-        if printed := account.printed(alone.run):
-            lines += ["On the first:", *account.inputs(alone), "The ranks printed:", *printed]
+        if printed := describe_output(alone.run):
+            lines += ["On the first:", *describe_inputs(alone), "The ranks printed:", *printed]
     return Verdict(True, "\n".join(lines))
 
 
@@ -100,18 +233,18 @@ def _first_failure(
 def _not_yet(exercise: Solve, failure: Attempt) -> Verdict:
     if _is_unwritten(failure):
         return _not_solved()
-    given = account.inputs(failure)
+    given = describe_inputs(failure)
     heading = f"The smallest input that fails has world size {len(failure.case.given)}:"
     if exercise.sizes == (1,):
         heading = "The first input that fails:"
     lines = [f"Not yet. {heading}" if given else "Not yet.", *given]
     # Mismatched calls can return uninitialised memory, so show the result only if the calls match.
-    lines += account.trouble(failure) or [failure.complaint or ""]
+    lines += describe_trouble(failure) or [failure.complaint or ""]
     if failure.passes_alone:
         lines.append("That was in a series of inputs. Tried again by itself, this one passed.")
     mistake = hints.choose(exercise, failure)
     suspects = [call for calls in failure.calls for call in calls if call.op == mistake.about]
-    quoted = account.quoted(suspects[0].stack) if suspects else []
+    quoted = quote(suspects[0].stack) if suspects else []
     if quoted and quoted[0] not in lines:
         lines += ["Start from here:", *quoted]
     stages = tuple(filter(None, [mistake.nudge, mistake.reason, f"One way: {exercise.outline}"]))
@@ -140,7 +273,7 @@ def _not_solved() -> Verdict:
 
 
 def _printed(one: Attempt) -> list[str]:
-    lines = account.printed(one.run)
+    lines = describe_output(one.run)
     return ["The ranks printed:", *lines] if lines else []
 
 
@@ -154,7 +287,7 @@ def _break(exercise: Break, answer: Answer) -> Verdict:
     if _is_unwritten(asked):
         return _not_solved()
     if not asked.results:
-        lines = ["Not yet.", *account.trouble(asked), *_printed(asked)]
+        lines = ["Not yet.", *describe_trouble(asked), *_printed(asked)]
         return Verdict(False, "\n".join(lines), asked.run)
     given = exercise.accept(asked.results[0])
     if given is None:

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from ddplab.course.exercises.inputs import Draw
 from ddplab.course.exercises.kinds import (
     Attempt,
     Case,
+    Draw,
     Mistake,
     Solve,
     all_give,

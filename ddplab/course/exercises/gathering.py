@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DistributedSampler
 
-from ddplab.course.exercises.inputs import Draw
 from ddplab.course.exercises.kinds import (
     Attempt,
     Case,
+    Draw,
     Mistake,
     Rule,
     Solve,

@@ -1,18 +1,149 @@
-"""Two kinds of exercise: write a function that works, or find the input that breaks ours."""
+"""Two kinds of exercise: write a function that works, or find the input that breaks ours.
 
-import numbers
+Whether a result is the right one, allowing for rounding and for harmless differences of form.
+
+Seeded inputs with the awkward cases of real data: ties, negative numbers and empty shards.
+"""
+
 import operator
-from collections.abc import Callable, Iterable, Sequence
+import random
+import reprlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from numbers import Integral
+from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from ddplab._api.run import Run, report_of
+from ddplab._compare.differences import EXACT, Tolerance, differences
+from ddplab._diagnose.rank_state import is_fallout
 from ddplab._trace.events import Call, Error
-from ddplab._trace.standing import is_fallout
-from ddplab.course.exercises.comparing import Measured, difference
-from ddplab.course.exercises.inputs import Draw
+from ddplab.course import example
+
+_CLOSE = Tolerance(rtol=1e-5, atol=2e-5)
+
+
+class Measured(dict[str, Any]):
+    """Named values that the checker measures after the answer has run, such as a model's weights.
+
+    They are compared in place of the answer's return value, and only under the expected names.
+    """
+
+
+def difference(got: Any, expected: Any) -> str | None:
+    """The first way in which they differ, as "result[2] is 3, not 6"."""
+    if isinstance(expected, Measured) and isinstance(got, Mapping):
+        parts = [(name, got[name], value) for name, value in expected.items()]
+    else:
+        parts = [("result", got, expected)]
+    for name, mine, right in parts:
+        tolerance = EXACT if is_whole(right) else _CLOSE
+        try:
+            found = next(differences(_unwrapped(mine, right), right, tolerance, name), None)
+        except (TypeError, ValueError, RuntimeError):  # A sparse tensor, say, or one without data.
+            return f"{name} is {reprlib.repr(mine)}, which cannot be compared"
+        if found is not None:
+            return found
+    return None
+
+
+def is_whole(value: Any) -> bool:
+    return not value.is_floating_point() if isinstance(value, Tensor) else isinstance(value, int)
+
+
+def _unwrapped(got: Any, expected: Any) -> Any:
+    """Where a number is expected, a tensor with one element will do."""
+    if isinstance(got, Tensor) and isinstance(expected, int | float) and got.numel() == 1:
+        return got.item()
+    if isinstance(got, Mapping) and isinstance(expected, Mapping):
+        return {key: _unwrapped(value, expected.get(key)) for key, value in got.items()}
+    if isinstance(got, list) and isinstance(expected, list) and len(got) == len(expected):
+        return [_unwrapped(*pair) for pair in zip(got, expected, strict=True)]
+    return got
+
+
+Item = TypeVar("Item")
+_LONG = 300  # more than a byte can count, or than a learner would guess for a fixed buffer
+
+
+class Draw(random.Random):
+    """Random values for one exercise and world size."""
+
+    def __init__(self, name: str, size: int) -> None:
+        super().__init__(f"{name} {size}")
+        self.size = size
+        self.ranks = range(size)
+
+    def among(self, values: Sequence[float], count: int) -> Tensor:
+        return torch.tensor(self.choices(values, k=count), dtype=torch.float32)
+
+    def small(self, count: int) -> Tensor:
+        """Whole numbers that can be added up in one's head."""
+        return self.among(range(1, 10), count)
+
+    def negative(self, count: int) -> Tensor:
+        return self.among(range(-9, -1), count)
+
+    def tied(self, count: int) -> Tensor:
+        """Few values, among them those that are popular as padding."""
+        return self.among([-1, 0, 0, 1, 2.5], count)
+
+    def fractions(self, count: int) -> Tensor:
+        """Too fine for float16, yet with sums that float32 holds exactly, in any order."""
+        return self.among(range(-6 * 1024, 9 * 1024), count) / 1024
+
+    def large(self, count: int) -> Tensor:
+        """Odd int64 values above 2**54, which any conversion to a float would round."""
+        return torch.tensor([self.randrange(2**54 + 1, 2**55, 2) for _ in range(count)])
+
+    def rows(self) -> Iterator[list[Tensor]]:
+        """A flat tensor for each rank, all of one length."""
+        yield list(self.distinct(2 * self.size).split(2))
+        for length, numbers in [(1, self.negative), (3, self.tied), (5, self.fractions)]:
+            yield [numbers(length) for _ in self.ranks]
+        yield [self.small(3)] * self.size
+        yield [torch.zeros(4), *(self.small(4) for _ in self.ranks[1:])]
+        yield [torch.tensor([3.0, -3.0]) * (rank + 1) for rank in self.ranks]  # a mean of zero
+        yield [torch.zeros(2)] * self.size
+        yield [self.fractions(12) for _ in self.ranks]
+
+    def distinct(self, count: int) -> Tensor:
+        return torch.tensor(self.sample(range(1, max(count, 9) + 1), count), dtype=torch.float32)
+
+    def lengths(self) -> Iterator[list[int]]:
+        """Even, then uneven, then with empty ranks in each place."""
+        yield [2] * self.size
+        yield [3] + [1] * (self.size - 1)
+        yield [rank + 1 for rank in self.ranks]
+        for empty in reversed(self.ranks):
+            yield [0 if rank == empty else self.randint(1, 3) for rank in self.ranks]
+        if self.size > 2:
+            yield [0] * (self.size - 1) + [3]
+            yield [2] + [0] * (self.size - 1)
+
+    def shards(self) -> Iterator[list[Tensor]]:
+        """A flat tensor for each rank, of any length. At least one is not empty."""
+        for lengths in self.lengths():
+            yield list(self.distinct(sum(lengths)).split(lengths))
+        for numbers in (self.negative, self.tied, self.fractions):
+            for lengths in list(self.lengths())[1:5]:
+                yield [numbers(length) for length in lengths]
+        yield [self.small(2)] * self.size
+        yield [torch.zeros(2), *(self.negative(1) for _ in self.ranks[1:])]
+        yield [torch.tensor([3.0, -3.0]), *(torch.zeros(1) for _ in self.ranks[1:])]  # sums of zero
+        yield [torch.zeros(1)] * self.size
+        yield [self.fractions(_LONG if rank == 1 else self.randint(5, 20)) for rank in self.ranks]
+
+    def digits(self, count: int) -> tuple[Tensor, Tensor]:
+        """The pixels and labels of some of the course's validation samples."""
+        pixels, labels = example.digits()[1].tensors
+        chosen = self.sample(range(len(labels)), count)
+        return pixels[chosen], labels[chosen]
+
+    def shuffled(self, items: Sequence[Item]) -> list[Item]:
+        return self.sample(items, len(items))
 
 
 class Case(NamedTuple):
@@ -187,6 +318,6 @@ class Break(NamedTuple):
         if not isinstance(given, dict) or given.keys() != self.limits.keys():
             return None
         for key, value in given.items():
-            if not isinstance(value, numbers.Integral) or int(value) not in self.limits[key]:
+            if not isinstance(value, Integral) or int(value) not in self.limits[key]:
                 return None
         return {key: int(value) for key, value in given.items()}

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from ddplab.course.exercises.inputs import Draw
-from ddplab.course.exercises.kinds import Case, Mistake, Solve, everywhere, otherwise
+from ddplab.course.exercises.kinds import Case, Draw, Mistake, Solve, everywhere, otherwise
 
 _LINE = (
     "[Rank {}] Watchdog caught collective operation timeout: WorkNCCL(SeqNum={}, OpType={}, "

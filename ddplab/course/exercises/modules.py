@@ -9,15 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from ddplab import patterns
-from ddplab.course.exercises.comparing import Measured, difference
-from ddplab.course.exercises.inputs import Draw
 from ddplab.course.exercises.kinds import (
     Attempt,
     Case,
+    Draw,
+    Measured,
     Mistake,
     Rule,
     Solve,
     always,
+    difference,
     everywhere,
     otherwise,
     without,

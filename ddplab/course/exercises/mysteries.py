@@ -14,9 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from ddplab.course.example import classifier, trained_classifier
-from ddplab.course.exercises.comparing import Measured
-from ddplab.course.exercises.inputs import Draw
-from ddplab.course.exercises.kinds import Case, Solve, everywhere
+from ddplab.course.exercises.kinds import Case, Draw, Measured, Solve, everywhere
 
 _FILE = "content of best.pt"
 Reference = Callable[[Sequence[Tensor], Sequence[Tensor]], Any]  # from all the ranks' shards

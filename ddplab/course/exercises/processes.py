@@ -14,11 +14,11 @@ from typing import Any
 import psutil
 from torch import Tensor
 
-from ddplab.course.exercises.comparing import Measured
-from ddplab.course.exercises.inputs import Draw
 from ddplab.course.exercises.kinds import (
     Attempt,
     Case,
+    Draw,
+    Measured,
     Mistake,
     Rule,
     Solve,

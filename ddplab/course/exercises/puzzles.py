@@ -8,16 +8,16 @@ import torch
 import torch.distributed as dist
 
 from ddplab._trace import words
-from ddplab.course.exercises.comparing import difference
-from ddplab.course.exercises.inputs import Draw
 from ddplab.course.exercises.kinds import (
     Attempt,
     Break,
     Case,
+    Draw,
     Mistake,
     Solve,
     all_give,
     by_rank,
+    difference,
     everywhere,
     found,
     one_left_early,

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ddplab._trace.events import Call
-from ddplab.course.exercises.inputs import Draw
 from ddplab.course.exercises.kinds import (
     Attempt,
     Case,
+    Draw,
     Mistake,
     Rule,
     Solve,

@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
-from ddplab.course.exercises.inputs import Draw
 from ddplab.course.exercises.kinds import (
     Attempt,
     Case,
+    Draw,
     Mistake,
     Solve,
     all_give,

@@ -7,9 +7,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ddplab.course.exercises.comparing import Measured
-from ddplab.course.exercises.inputs import Draw
-from ddplab.course.exercises.kinds import Attempt, Case, Mistake, Rule, Solve, by_rank, only
+from ddplab.course.exercises.kinds import (
+    Attempt,
+    Case,
+    Draw,
+    Measured,
+    Mistake,
+    Rule,
+    Solve,
+    by_rank,
+    only,
+)
 from ddplab.course.exercises.training import gradients
 from ddplab.course.exercises.wrappers import layers
 

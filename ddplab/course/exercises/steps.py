@@ -10,11 +10,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import TensorDataset
 
 from ddplab.course.example import classifier
-from ddplab.course.exercises.comparing import Measured
-from ddplab.course.exercises.inputs import Draw
 from ddplab.course.exercises.kinds import (
     Attempt,
     Case,
+    Draw,
+    Measured,
     Mistake,
     Rule,
     Solve,

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ddplab.course.exercises.comparing import Measured
-from ddplab.course.exercises.inputs import Draw
 from ddplab.course.exercises.kinds import (
     Attempt,
     Case,
+    Draw,
+    Measured,
     Mistake,
     Rule,
     Solve,

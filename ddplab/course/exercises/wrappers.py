@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ddplab.course.exercises.comparing import Measured
-from ddplab.course.exercises.inputs import Draw
 from ddplab.course.exercises.kinds import (
     Attempt,
     Case,
+    Draw,
+    Measured,
     Mistake,
     Rule,
     Solve,

@@ -1,0 +1,188 @@
+"""Running a function or a script on real ranks."""
+
+import contextlib
+import os
+import shlex
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from ddplab._api.run import Run, RunError, announce, report_of
+from ddplab._diagnose import report, summary
+from ddplab._display import live, notebook
+from ddplab._launcher import pickling
+from ddplab._launcher.client import connection, prepare
+from ddplab._launcher.client.supervisor import Outcome, supervise
+from ddplab._launcher.job import CannotFollowError, Job, Options, Plugin, is_fresh_the_default
+from ddplab._notebook.cell import Cell
+from ddplab._notebook.plugin import NotebookPlugin
+from ddplab._trace.errors import InputError
+from ddplab._trace.faults import Fault, Link
+from ddplab._trace.report import Report
+from ddplab._trace.words import at_line
+
+
+def launch(
+    fn: Callable[..., Any],
+    world_size: int = 2,
+    *,
+    args: Sequence[Any] = (),
+    timeout: float = 30,
+    deadline: float | None = None,
+    check: bool = True,
+    let_hang: bool = False,
+    fresh: bool | None = None,
+    ignore: Iterable[str] = (),
+    backend: str = "gloo",
+    device: str = "cpu",
+    libraries: Iterable[str | os.PathLike[str]] = (),
+    faults: Sequence[Fault] = (),
+    link: Link | None = None,
+    rehearse: bool = False,
+) -> Run:
+    """Run `fn(rank, *args)` in `world_size` processes, with the default process group ready.
+
+    Args:
+        fn: Ordinary torch.distributed code. It may be defined in a notebook cell.
+        world_size: The number of ranks, from 1 to 64.
+        args: Further arguments for `fn`, the same for every rank.
+        timeout: Seconds that one rank may wait in one call.
+        deadline: Seconds for the whole run, from when the ranks have started.
+        check: Raise RunError unless every rank returned.
+        let_hang: Do not end a certain hang; wait for the backend's own timeout and error.
+        fresh: Start new interpreters, which takes seconds, instead of forking warm ones.
+            By default, only on CUDA and off Linux.
+        ignore: Kinds of finding to leave out.
+        backend: "gloo", or "nccl", which takes one GPU a rank.
+        device: "cpu", or "cuda" to give each rank a current GPU. On gloo, ranks may share one.
+        libraries: Folders or files never to blame or quote, such as an editable install.
+        faults: Each a `Delay` or a `Kill`, to inject before a rank's call.
+        link: A `Link`, whose bandwidth and latency are emulated for sends and receives.
+        rehearse: Give each rank a simulated GPU, and let the default group pass for NCCL's.
+    """
+    __tracebackhide__ = True
+    given: dict[str, Any] = {"ignore": ignore, "libraries": libraries, "faults": faults}
+    options = Options(
+        world_size,
+        timeout,
+        deadline,
+        let_hang,
+        fresh,
+        backend=backend,
+        device=device,
+        link=link,
+        rehearse=rehearse,
+        **given,
+    )
+    run = run_function(fn, args, options, like_the_notebook=notebook.shell() is not None)
+    if run.status == "ok" and run.findings:
+        announce(run)
+    if check and run.status != "ok":
+        raise RunError(run)
+    return run
+
+
+def run_function(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    options: Options,
+    labels: dict[str, object] | None = None,
+    *,
+    quiet: bool = False,
+    like_the_notebook: bool = False,
+    plugins: Sequence[Plugin] = (),
+) -> Run:
+    """`labels` names the function's variables, for the error if one cannot be pickled."""
+    job, shipped = prepare.function_job(fn, args, options, labels)
+    job.plugins = [*plugins, NotebookPlugin.of_this_process()] if like_the_notebook else [*plugins]
+    run = _run(job, quiet, lambda path: pickling.load_result(path, shipped))
+    pass_on_an_interrupt(run)
+    return run
+
+
+def run_cell(
+    cell: Cell, options: Options, *, quiet: bool = False, plugins: Sequence[Plugin] = ()
+) -> Run:
+    """An interrupted run is returned too, so that `--as` can keep it."""
+    job, shipped = prepare.function_job(cell, (), options, cell.variables)
+    job.plugins = [*plugins, NotebookPlugin.of_this_process()]
+    return _run(job, quiet, lambda path: pickling.load_result(path, shipped))
+
+
+def pass_on_an_interrupt(run: Run) -> None:
+    if report_of(run).trace.cutoff == "interrupt":
+        announce(run)
+        raise KeyboardInterrupt
+
+
+def run_script(
+    argv: Sequence[str],
+    is_module: bool,
+    options: Options,
+    *,
+    quiet: bool = False,
+    plugins: Sequence[Plugin] = (),
+) -> Run:
+    """An interrupted run is returned too, so that its report files can still be written."""
+    job = prepare.script_job(argv, is_module, options)
+    job.plugins = [*plugins]
+    run = _run(job, quiet, lambda _: None)
+    found = report_of(run)
+    for error in (state.error for state in found.trace.ranks):
+        if error and error.type == CannotFollowError.__name__:
+            program = shlex.join(["-m", *argv] if is_module else argv)
+            raise InputError(
+                f"{argv[0]} starts its own ranks{at_line(error.stack)}, {error.message}\n"
+                f"To follow it as it is, without a rehearsal or a comparison:\n"
+                f"    ddplab record recording {program}\n    ddplab explain recording"
+            )
+    if options.world_size > 1:
+        found.doubt = summary.doubt(found.trace)
+    return run
+
+
+def warm_up() -> None:
+    """Get ready for a first launch, while the user is still reading."""
+    with contextlib.suppress(OSError):  # The launch itself will report the error.
+        if is_fresh_the_default():
+            connection.warm_up_pool()
+        else:
+            connection.warm_up_server()
+
+
+def _run(job: Job, quiet: bool, load_result: Callable[[Path], object]) -> Run:
+    progress = live.Quiet()
+    if not quiet:
+        progress = live.for_this_process() if job.function else live.InTerminal(is_script=True)
+    with contextlib.closing(progress):
+        outcome = supervise(job, progress, load_result)
+    if job.options.fresh and job.function:
+        with contextlib.suppress(OSError):
+            connection.warm_up_pool()
+    return Run(_report(outcome, job.options), outcome.results)
+
+
+def _report(outcome: Outcome, options: Options) -> Report:
+    found = report(outcome.trace, outcome.outputs, options.ignore)
+    found.shown, number = outcome.shown, outcome.group
+    if not outcome.self_launched:
+        return found
+    if found.is_clean:
+        reports = [
+            report(group.trace, group.outputs, options.ignore) for group in outcome.self_launched
+        ]
+        if (chosen := _group_to_report(reports)) and chosen != number:
+            found, number = reports[chosen - 1], chosen
+    stacks = [group.plan.stack for group in outcome.self_launched]
+    found.notes.insert(0, summary.of_own_ranks(stacks, number))
+    return found
+
+
+def _group_to_report(reports: list[Report]) -> int | None:
+    """Which worker group to report on, counting from 1, if the script itself ended well.
+
+    That is the first group with a finding, or else the last group whose ranks communicated.
+    """
+    faulty = [number for number, one in enumerate(reports, 1) if one.findings]
+    checked = [number for number, one in enumerate(reports, 1) if not summary.doubt(one.trace)]
+    return faulty[0] if faulty else max(checked, default=None)

@@ -1,0 +1,98 @@
+"""Where a rank stands: waiting, running, finished or failed, and whether that is its own doing."""
+
+import math
+import re
+from typing import Literal, NamedTuple
+
+from ddplab._logs.known_errors import PEER_GONE, TIMED_OUT
+from ddplab._trace import words
+from ddplab._trace.events import MAIN_THREAD, Stack
+from ddplab._trace.trace import Rank, Trace, Waiting
+
+
+class RankState(NamedTuple):
+    kind: Literal["blocked", "failed", "finished", "running", "absent"]
+    what: str  # "waiting in barrier", "raised KeyError"
+    time: float  # since when
+    stack: Stack = ()
+    call: int | None = None  # the number of the call in which it is blocked
+
+    def __str__(self) -> str:
+        return self.what + words.at_line(self.stack)
+
+
+def rank_state(trace: Trace, rank: int, *, final: bool = True) -> RankState:
+    """ "absent" is a rank that has yet to start or, in a recording, one without a file."""
+    state = trace.ranks[rank]
+    if waits := open_waits(state, final=final):
+        index = waits[0].calls[0]
+        call, verb = trace.call(rank, index), "gave up" if is_fallout(state) else "waiting"
+        return RankState("blocked", f"{verb} in {call.name}", waits[0].since, call.stack, index)
+    if state.failed_at is not None:
+        return RankState("failed", words.failure(state), state.failed_at, state.last_stack)
+    if state.finished_at is not None:
+        return RankState("finished", "finished", state.finished_at)
+    if state.started is None:
+        what = "no file" if trace.is_recording else "still starting"
+        return RankState("absent", what, trace.stopped_at)
+    what = "the file ends" if trace.is_recording else "still running"
+    return RankState("running", what, trace.stopped_at, state.stood)
+
+
+def open_waits(state: Rank, *, final: bool) -> list[Waiting]:
+    """The waits that keep a rank from finishing. At the end, one that it gave up on counts."""
+    if final and _gave_up_on_a_call(state):
+        return [state.broken or Waiting((len(state.ids) - 1,), 0.0)] if state.ids else []
+    if state.is_over:
+        return []
+    return [state.waits[t] for t in (MAIN_THREAD, *state.helpers) if t in state.waits]
+
+
+def has_survived(trace: Trace, rank: int, index: int) -> bool:
+    """This call raised, and the rank caught that: it finished, or got through a later call."""
+    state, in_thread = trace.ranks[rank], trace.call(rank, index).in_thread
+    if index not in state.gave_up:
+        return False
+
+    def got_through(later: int) -> bool:
+        call, is_fatal = trace.call(rank, later), state.broken and later in state.broken.calls
+        if later in state.gave_up or call.refused or is_fatal or math.isnan(state.ended[later]):
+            return False
+        # A later call from another thread or an exit handler does not show that it was caught.
+        return call.in_thread == in_thread and state.began[later] < (state.failed_at or math.inf)
+
+    return state.succeeded or any(map(got_through, range(index + 1, len(state.ids))))
+
+
+def raised_at_last_call(trace: Trace, rank: int) -> bool:
+    """Whether the rank raised on the user's line that made its last call."""
+    state = trace.ranks[rank]
+    if not state.ids or state.error is None:
+        return False
+    return trace.call(rank, len(state.ids) - 1).stack == state.error.stack
+
+
+def timed_out(state: Rank) -> bool:
+    """The rank raised the backend's own timeout."""
+    return _backend_said(state, TIMED_OUT)
+
+
+def is_fallout(state: Rank) -> bool:
+    """The rank raised only because its peers did not answer."""
+    return _gave_up_on_a_call(state) or _lost_the_store(state)
+
+
+def _gave_up_on_a_call(state: Rank) -> bool:
+    return timed_out(state) or _backend_said(state, PEER_GONE)
+
+
+def _lost_the_store(state: Rank) -> bool:
+    """The store dies with the rank that hosts it, and is used outside calls too, as at start-up."""
+    error = state.error
+    return bool(error and error.type == "DistNetworkError" and PEER_GONE.search(error.message))
+
+
+def _backend_said(state: Rank, pattern: re.Pattern[str]) -> bool:
+    if state.error is None or not pattern.search(state.error.message):
+        return False
+    return state.broken is not None or "/gloo/" in state.error.message.replace("\\", "/")

@@ -1,0 +1,154 @@
+"""A run while it lasts: output as it comes, and a line that says where each rank is."""
+
+import sys
+import time
+from collections import defaultdict
+
+from rich.console import Console
+from rich.text import Text
+
+from ddplab._diagnose.rank_state import rank_state
+from ddplab._display import notebook
+from ddplab._display.report import html
+from ddplab._display.report.contents import plain
+from ddplab._trace import words
+from ddplab._trace.trace import Trace
+
+_AFTER = 1.5  # seconds. A shorter run is shown only once it is over.
+_EVERY = 0.25
+_LINES = 8
+_MOST_STREAMED = 1 << 20  # characters a rank
+
+
+def whereabouts(trace: Trace) -> str:
+    def doing(rank: int) -> str:
+        state, made = rank_state(trace, rank, final=False), len(trace.ranks[rank].ids)
+        if state.kind == "absent":
+            return "starting"
+        if state.kind != "running":
+            return str(state)
+        if not made:
+            return "running"
+        call = trace.call(rank, made - 1)
+        return f"running, after {call.name}{words.at_line(call.stack)}"
+
+    groups = words.group_by(range(len(trace.ranks)), doing).items()
+    return plain(" · ".join(f"{words.ranks(ranks, short=True)}: {what}" for what, ranks in groups))
+
+
+class Quiet:
+    """Shows nothing."""
+
+    def output(self, rank: int, stream: int, text: str) -> None:
+        pass
+
+    def tick(self, trace: Trace) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class _Live(Quiet):
+    def __init__(self) -> None:
+        self._start = time.monotonic()
+        self._next = self._start + _AFTER
+        self._has_begun = False
+
+    def tick(self, trace: Trace) -> None:
+        now = time.monotonic()
+        if now >= self._next:
+            self._next, self._has_begun = now + _EVERY, True
+            self._refresh(f"{now - self._start:.0f} s · {whereabouts(trace)}")
+
+    def _refresh(self, status: str) -> None:
+        raise NotImplementedError
+
+
+class InNotebook(_Live):
+    """One display that starts and ends empty, so that a saved notebook is the same each time."""
+
+    def __init__(self) -> None:
+        from IPython.display import display
+
+        super().__init__()
+        self._display = display({}, raw=True, display_id=True)
+        self._tails: dict[int, str] = defaultdict(str)
+
+    def output(self, rank: int, stream: int, text: str) -> None:
+        self._tails[rank] = (self._tails[rank] + text)[-4000:]
+
+    def close(self) -> None:
+        if self._has_begun:
+            self._display.update({}, raw=True)
+
+    def _refresh(self, status: str) -> None:
+        lines = {rank: plain(tail).splitlines() for rank, tail in sorted(self._tails.items())}
+        tails = {rank: "\n".join(tail[-_LINES:]) for rank, tail in lines.items()}
+        self._display.update(
+            {"text/html": html.live(status, tails), "text/plain": status}, raw=True
+        )
+
+
+class InTerminal(_Live):
+    """Whole lines, each under its rank's name. For a script, all of them and from the start."""
+
+    def __init__(self, *, is_script: bool = False) -> None:
+        super().__init__()
+        self._is_script = is_script
+        self._console = Console(stderr=True)
+        self._pending: dict[tuple[int, int], str] = defaultdict(str)
+        self._streamed: dict[int, int] = defaultdict(int)
+        self._has_status = False
+
+    def output(self, rank: int, stream: int, text: str) -> None:
+        if not self._is_script:
+            room = _MOST_STREAMED - self._streamed[rank]
+            self._streamed[rank] += len(text)
+            if room < 0:
+                text = ""
+            elif len(text) > room:
+                text = f"{text[:room]}\n[no more is streamed; see run.outputs]\n"
+        self._pending[rank, stream] += text
+        if self._is_script or self._has_begun:
+            self._write(rank, stream, is_last=len(self._pending[rank, stream]) > _MOST_STREAMED)
+
+    def close(self) -> None:
+        if self._is_script or self._has_begun:
+            for rank, stream in sorted(self._pending):
+                self._write(rank, stream, is_last=True)
+        self._clear_status()
+
+    def _refresh(self, status: str) -> None:
+        for rank, stream in sorted(self._pending):
+            self._write(rank, stream, is_last=False)
+        if self._console.is_interactive:
+            # A progress bar never ends its line, so it is shown here instead.
+            bars = filter(None, map(plain, self._pending.values()))
+            line = Text(" · ".join(filter(None, [status, next(bars, "")])), style="dim")
+            line.truncate(self._console.width - 1, overflow="ellipsis")
+            self._clear_status()
+            self._console.print(line, end="")
+            self._has_status = True
+
+    def _write(self, rank: int, stream: int, is_last: bool) -> None:
+        *lines, rest = self._pending[rank, stream].split("\n")
+        if is_last and rest:
+            lines, rest = [*lines, rest], ""
+        self._pending[rank, stream] = rest
+        if lines:
+            self._clear_status()
+            file = sys.stderr if stream else sys.stdout
+            shown = (line.rstrip("\r").rpartition("\r")[2] for line in lines)
+            file.write("".join(f"[rank {rank}] {line}\n" for line in shown))
+            file.flush()
+
+    def _clear_status(self) -> None:
+        if self._has_status:
+            self._console.file.write("\r\x1b[K")
+            self._console.file.flush()
+            self._has_status = False
+
+
+def for_this_process() -> Quiet:
+    return InNotebook() if notebook.shell() else InTerminal()

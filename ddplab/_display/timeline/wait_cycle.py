@@ -1,0 +1,73 @@
+"""Who waits for whom, when ranks wait in a cycle."""
+
+from ddplab._display.figures.canvas import (
+    LINE,
+    MARGIN,
+    Box,
+    Circle,
+    Picture,
+    Sheet,
+    arrow_along,
+    shortened,
+)
+from ddplab._display.palette import ALARM, FAINT, INK, PALE, PALE_ALARM, ink_on, rank_colour
+from ddplab._display.report.contents import plain
+from ddplab._display.timeline import layout
+from ddplab._trace import words
+from ddplab._trace.findings import Finding
+from ddplab._trace.report import Report
+
+_BOX_HEIGHT = 104
+_BOX_WIDTHS = {2: 400, 3: 380, 4: 330, 5: 280, 6: 280}  # by the number of boxes
+_HEIGHTS = {2: 95, 3: 130, 4: 135, 5: 170, 6: 190}  # half the circle's, by the number of boxes
+
+
+def find(report: Report) -> Finding | None:
+    return next((finding for finding in report.findings if len(finding.cycle) > 1), None)
+
+
+def draw(report: Report, finding: Finding) -> Picture:
+    endings = layout.rank_endings(report.trace)
+    whom = "other" if len(finding.cycle) == 2 else "next"
+    if finding.is_replayed:
+        sheet = Sheet(f"Replayed in order, each rank waits for the {whom}")
+    else:
+        sheet = Sheet(f"Each rank waits for the {whom}, so none can go on")
+
+    boxes = [[rank] for rank in finding.cycle]
+    if len(boxes) > max(_HEIGHTS):
+        boxes[4:-1] = [finding.cycle[4:-1]]
+    size = _BOX_WIDTHS[len(boxes)], _BOX_HEIGHT
+    circle = Circle(len(boxes), size, sheet.top, (360, _HEIGHTS[len(boxes)]))
+    for place, ranks in enumerate(boxes):
+        arrow_along(sheet, circle.arc(place), ALARM, 3)
+        if len(ranks) == 1:
+            _draw_rank(sheet, circle.box(place), ranks[0], finding)
+        else:
+            left, top, right, bottom = circle.box(place)
+            sheet.box(left, top, right, bottom, fc=PALE, ec=FAINT, lw=1)
+            middle = (left + right) / 2, (top + bottom) / 2
+            sheet.text(*middle, f"{len(ranks):,} more ranks", FAINT, ha="center")
+
+    note = "An arrow points at the rank that is waited for."
+    outside = set(range(len(endings))) - set(finding.cycle)
+    for ending, ranks in list(words.group_by(outside, lambda r: str(endings[r])).items())[:3]:
+        note += f" Outside the cycle, {words.ranks(ranks)}: {plain(ending)}."
+    return sheet.finish(sheet.paragraph(circle.bottom + 6, note) + MARGIN)
+
+
+def _draw_rank(sheet: Sheet, box: Box, rank: int, finding: Finding) -> None:
+    left, top, right, bottom = box
+    site = next(site for site in finding.sites if rank in site.ranks and site.op)
+    colour, room = rank_colour(rank), right - left - 20
+    sheet.box(left, top, right, bottom, fc=PALE_ALARM, ec=colour, lw=2)
+    sheet.box(left, top, right, top + 28, fc=colour)
+    sheet.text(left + 10, top + 14, f"rank {rank}", ink_on(colour), bold=True)
+    following = finding.cycle[(finding.cycle.index(rank) + 1) % len(finding.cycle)]
+    lines = [f"in {site.op}, for rank {following}"]
+    if site.stack:
+        lines += [f"line {site.stack[0].line}", plain(site.stack[0].source)]
+    for number, line in enumerate(lines):
+        is_source, y = number == 2, top + 44 + LINE * number
+        text = shortened(line, room, size=12, mono=is_source)
+        sheet.text(left + 10, y, text, INK, size=12, mono=is_source)

@@ -1,0 +1,143 @@
+"""DDP, FSDP and DeviceMesh. They are given the CPU, and we move what they would have moved."""
+
+import contextlib
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from ddplab._fake_cuda.callers import believes
+from ddplab._fake_cuda.marks import PROBABLY_CPU, Mark, Marks
+from ddplab._fake_cuda.refusals import Refusals
+from ddplab._record import private
+from ddplab._record.patching import nothing, patch
+from ddplab._record.startup.ddplab_imports import after_import
+
+# The device type of a mesh that was asked to be "cuda". It equals "cpu" but is another object, so
+# `is` recognises it, also in the submeshes that inherit it.
+_MESH_OF_GPUS = "".join(["c", "pu"])
+
+
+def install(marks: Marks, refusals: Refusals, is_nccl: Callable[[Any], bool]) -> None:
+    _fit_ddp(marks, refusals, is_nccl)
+    _fit_data_parallel(marks)
+    _fit_meshes(marks)
+    after_import("torch.distributed.tensor", lambda _: _fit_dtensors(marks))
+    after_import("torch.distributed.fsdp", lambda _: _fit_fsdp(marks))
+
+
+def _to(device: torch.device, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    if not (args or kwargs):
+        return args, kwargs
+    (args,), (kwargs,) = private.get(private.MOVE_INPUTS)(args, kwargs, device, False)
+    return args, kwargs
+
+
+def _fit_ddp(marks: Marks, refusals: Refusals, is_nccl: Callable[[Any], bool]) -> None:
+    @patch("torch.nn.parallel:DistributedDataParallel.__init__")
+    def construct(original: Any, ddp: Any, /, *args: Any, **kwargs: Any) -> None:
+        bound = inspect.signature(original).bind(ddp, *args, **kwargs)
+        given = bound.arguments
+        parameters, device_ids = list(given["module"].parameters()), given.get("device_ids")
+        if device_ids:
+            refusals.check_device_ids(parameters, device_ids)
+        elif is_nccl(given.get("process_group")) and given.get("device_mesh") is None:
+            refusals.check_nccl("DistributedDataParallel", parameters)
+        if len(device_ids or ()) == 1:  # With more, torch has a complaint of its own.
+            given.update(device_ids=None, output_device=None)
+        original(*bound.args, **bound.kwargs)
+        ddp.ddplab_gpu = marks.index(device_ids[0]) if device_ids else None
+
+    @patch(private.BEFORE_FORWARD)
+    def before_forward(original: Any, ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
+        inputs = original(ddp, *args, **kwargs)
+        return inputs if ddp.ddplab_gpu is None else _to(torch.device(ddp.ddplab_gpu), *inputs)
+
+
+def _fit_data_parallel(marks: Marks) -> None:
+    """Without GPUs, DataParallel only calls its module, so we move the module and the inputs."""
+
+    @patch("torch.nn:DataParallel.__init__")
+    def construct(original: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(wrapper, *args, **kwargs)
+        device_ids = args[1] if args[1:] else kwargs.get("device_ids")
+        if len(device_ids or range(torch.cuda.device_count())) == 1:
+            wrapper.module.cuda(device_ids[0] if device_ids else None)
+
+    @patch("torch.nn:DataParallel.forward")
+    def forward(original: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = _to(torch.device(marks.current), args, kwargs)
+        return original(wrapper, *args, **kwargs)
+
+
+def _fit_meshes(marks: Marks) -> None:
+    @patch("torch.distributed.device_mesh:DeviceMesh.__init__")
+    def construct(original: Any, mesh: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
+        if not marks.has_chosen:  # A mesh chooses the rank's GPU, unless the program has.
+            marks.current = int(
+                os.environ.get("LOCAL_RANK", dist.get_rank() if dist.is_initialized() else 0)
+            )
+        if device_type == "cuda":
+            device_type, marks.is_in_use = _MESH_OF_GPUS, True
+            marks.let_mean(_MESH_OF_GPUS, Mark(marks.current, is_certain=False))
+        original(mesh, device_type, *args, **kwargs)
+
+    real = vars(DeviceMesh)["device_type"].fget
+
+    def device_type(mesh: DeviceMesh) -> str:
+        truth: str = real(mesh)
+        return "cuda" if truth is _MESH_OF_GPUS and believes(sys._getframe(1)) else truth
+
+    DeviceMesh.device_type = property(device_type)  # type: ignore[method-assign, assignment]
+
+
+def _fit_dtensors(marks: Marks) -> None:
+    @patch("torch.distributed.tensor:distribute_tensor")
+    def distribute(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        """What goes to the GPU is a copy. The caller's own tensor stays where it is."""
+        if tensor.is_leaf and marks.of(tensor).is_surely_cpu:
+            tensor = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+        return original(tensor, *args, **kwargs)
+
+
+def _fit_fsdp(marks: Marks) -> None:
+    patch(private.CHECK_FSDP_SYNC)(nothing)  # It refuses parameters on the CPU.
+    torch.cpu.Stream.synchronize = nothing  # type: ignore[attr-defined]  # CPUOffload calls it.
+
+    @contextlib.contextmanager
+    def offloaded(original: Any, handle: Any) -> Iterator[None]:
+        """Offload for a state dict by the mark alone. torch would free the only copy here."""
+        before = marks.of(handle.flat_param)
+        marks.put(handle.flat_param, PROBABLY_CPU)
+        try:
+            yield
+        finally:
+            marks.put(handle.flat_param, before)
+
+    patch(private.OFFLOAD_FSDP)(offloaded)
+
+    def its_device() -> torch.device:
+        return marks.device(marks.guess(), for_believer=True)
+
+    @patch(private.BEFORE_SHARDED_FORWARD)
+    def before_forward(original: Any, state: Any, module: Any, args: Any, kwargs: Any) -> Any:
+        return original(state, module, *_to(its_device(), args, kwargs))
+
+    @patch("torch.distributed.fsdp:FullyShardedDataParallel.__init__")
+    def construct(original: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
+        bound = inspect.signature(original).bind(wrapper, *args, **kwargs)
+        bound.arguments["device_id"], marks.is_in_use = torch.device("cpu"), True
+        original(*bound.args, **bound.kwargs)
+        if wrapper.cpu_offload.offload_params:
+            for parameter in wrapper.parameters():
+                marks.put(parameter, PROBABLY_CPU)
+
+    @patch("torch.distributed.fsdp:FullyShardedDataParallel.forward")
+    def forward(original: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = _to(its_device(), args, kwargs)
+        return original(wrapper, *args, **kwargs)

@@ -1,0 +1,1 @@
+"""The helper processes between the user's process and the ranks. Start with `main.py`."""

@@ -1,0 +1,122 @@
+"""The steps that every rank takes, whether ddplab or the user's own script started it."""
+
+import faulthandler
+import io
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+from ddplab._diagnose.rules import wrong_device
+from ddplab._launcher import system
+from ddplab._launcher.job import CannotFollowError, Job
+from ddplab._launcher.protocol import Folder
+from ddplab._launcher.worker import lightning
+from ddplab._launcher.worker.faults import EmulatedLink, Injector
+from ddplab._record import hooks
+from ddplab._record.groups import Groups
+from ddplab._record.recorder import Recorder
+from ddplab._record.sources import Sources
+from ddplab._trace.events import Pretended, Raised, Started
+from ddplab._trace.user_files import PACKAGE
+
+_BACKEND_MARGIN = 10.0  # seconds by which our own timeout comes before the backend's
+_OUR_FRAMES = (PACKAGE + "_", PACKAGE + "course")  # Tracebacks keep `patterns` and `broken`.
+
+
+def set_up_streams(folder: Folder, rank: int) -> None:
+    for name, number in (("stdout", 1), ("stderr", 2)):  # No buffers: the rank may be killed.
+        raw = io.FileIO(number, "w", closefd=False)
+        setattr(sys, name, io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True))
+    stacks = os.open(folder.stack(rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    faulthandler.enable(stacks, all_threads=True)
+    system.dump_stack_on_request(stacks)
+
+
+def install_hooks(job: Job) -> tuple[Recorder, Groups]:
+    recorder = Recorder(job.sources)
+    margin = 0 if job.options.let_hang else _BACKEND_MARGIN
+    groups = hooks.install(recorder, timedelta(seconds=job.options.timeout + margin))
+    groups.checks_peers = True
+    return recorder, groups
+
+
+def start_recording(job: Job, recorder: Recorder, folder: Folder, rank: int, size: int) -> None:
+    options = job.options
+    if faults := [fault for fault in options.faults if fault.rank == rank]:
+        recorder.observers.add(Injector(recorder, faults))
+    if options.link:
+        recorder.observers.add(EmulatedLink(options.link, rank, folder.link))
+    recorder.open(folder.events(rank), rank, size, Started(time.time()))
+    if options.rehearse:
+        recorder.write(Pretended())
+
+
+def run(job: Job, recorder: Recorder, program: Callable[[], object]) -> bool:
+    """Run the user's program, and write down what it raises. True if it failed."""
+    pid, has_failed = os.getpid(), False
+    recorder.start_here()
+    try:
+        program()
+    except BaseException as error:
+        if os.getpid() != pid:  # This is a child that the program forked.
+            raise
+        if has_failed := not (isinstance(error, SystemExit) and error.code in (0, None)):
+            _write_error(job, recorder, error)
+    if os.getpid() != pid:
+        sys.exit()
+    return has_failed
+
+
+def _write_error(job: Job, recorder: Recorder, error: BaseException) -> None:
+    if not isinstance(error, CannotFollowError):
+        _print_error(error, job.sources)
+    if job.options.rehearse:
+        from ddplab._fake_cuda import refusals
+
+        if misplaced := refusals.behind(error):
+            recorder.write(misplaced)
+    recorder.write(Raised(time.time(), job.sources.error(error)))
+
+
+def _print_error(error: BaseException, sources: Sources) -> None:
+    """The traceback as Python prints it, without our own frames, and with cells by name."""
+    if isinstance(error, SystemExit):
+        if not isinstance(error.code, int):
+            print(error.code, file=sys.stderr)
+        return
+    report = traceback.TracebackException.from_exception(error)
+    chained: traceback.TracebackException | None = report
+    while chained:
+        frames = [f for f in chained.stack if not f.filename.startswith(_OUR_FRAMES)]
+        for frame in frames:
+            frame.filename = sources.names.get(frame.filename, frame.filename)
+        chained.stack[:] = frames
+        chained = chained.__cause__ or chained.__context__
+    print("".join(report.format()), end="", file=sys.stderr)
+
+
+if TYPE_CHECKING:
+    from ddplab._fake_cuda.marks import Marks
+
+
+def set_up_devices(
+    job: Job, groups: Groups, before_spawning: Callable[[], object] | None = None
+) -> "Marks | None":
+    """Fit Lightning's devices to our ranks, and simulate GPUs if this is a rehearsal.
+
+    Returns the record of which simulated GPU each tensor is on, or None without a rehearsal.
+    For a script, `before_spawning` is called if Lightning is about to start the ranks itself.
+    """
+    options = job.options
+    if before_spawning:
+        lightning.fit_devices(options.world_size, before_spawning)
+    if not options.rehearse:
+        return None
+    from ddplab import _fake_cuda  # Other launches need not wait for this import.
+
+    refuses = wrong_device.NAME not in options.ignore
+    return _fake_cuda.simulate(options.world_size, job.sources, groups, refuses=refuses)

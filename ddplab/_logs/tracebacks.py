@@ -1,0 +1,217 @@
+"""Python's tracebacks in a log, and the exceptions that ended C++ threads."""
+
+import builtins
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+
+from ddplab._logs.reading import Position, Speaker, Window, owner, speaker_of
+from ddplab._trace.events import Frame
+
+_TOKEN = re.compile(
+    r"(?P<header>Traceback \(most recent call last\))"
+    r'|File "?(?P<file>[^"\n,]{1,400}?)"? ?, line (?P<line>\d{1,7})'
+    r"(?:, in (?P<function>[\w<>.]{1,200})|(?![\d,]| in ))"
+    r"|(?P<chain>During handling of the above exception|exception was the direct cause of)"
+    r"|(?P<ignored>Exception ignored (?:in|on|while)|--- Logging error ---|Error in atexit)"
+    r"|(?P<thread>Exception in thread )"
+    r"|-- Process (?P<spawned>\d{1,6}) terminated with the following error"
+    r"|terminate called after throwing an instance of '(?P<thrown>[\w:]{1,80})'\s.{0,200}?what\(\):"
+    r"|terminating (?:due to|with) uncaught exception of type (?P<uncaught>[\w:]{1,80}):"
+    r"|(?<![\w.'\"`(=])(?<!raise )(?<!except )(?P<type>(?:\w{1,60}\.){0,10}[A-Z]\w{1,80})"
+    r"(?=:\s|:?[ \t*`]{0,200}$| +\[rank\d)",
+    re.MULTILINE,
+)
+_SIGNS = ("Traceback", "Error", "Exception", "File ", "Interrupt", "terminat")
+_EXCEPTION = re.compile(r"(?:Error|Exception|Interrupt|^StopIteration|^SystemExit)$")
+_QUALIFIED = re.compile(r"[a-z_]\w*\.(?!\w*Warning$)")
+# Where the next record starts, in a log that has lost its line breaks.
+_END = re.compile(
+    r"\n|\[rank\d+\]|\[default\d+\]|Traceback \(most|Original Traceback|File \"|\[?[EWF]\d{3,4} \d"
+    r"|\[[EW] \w+\.cpp|(?:ERROR|WARNING):torch|During handling|The above exception"
+    r"|-- Process \d"
+)
+_OWN_PREFIX = re.compile(r"\[rank\d+\]: *$")
+# Nothing, or only what launchers and Markdown put in front of a line.
+_BARE = re.compile(r"(?:^|[\]):|>\dZ] |\]:)[\s*`]*$")
+_IN_SOURCE = re.compile(r"(?:\b(?:raise|except|import|as|class)|[(,]) {0,9}$")
+_IN_A_SENTENCE = re.compile(r"[a-z]{2} [a-z]+: $")
+# These only pass on another process's exception, which follows or stands above.
+_RELAYS = ("ProcessRaisedException", "ProcessExitedException", "RemoteTraceback")
+_RELAYED = re.compile(r":\s{1,9}(?:-- P|p)rocess \d+ terminated with")  # old versions' `Exception`
+_FROM_A_WORKER = re.compile(r"Caught \w+ in (?:DataLoader worker|replica|pin memory)")
+_LONGEST_MESSAGE, _DEEPEST = 1200, 400
+
+
+@dataclass
+class Raised:
+    type: str  # with its module, as printed
+    message: str
+    frames: list[Frame]  # innermost first
+    speaker: Speaker
+    position: Position
+    has_traceback: bool
+    is_fatal: bool  # torch prefixes an exception with the rank only if nothing has caught it
+    is_warning: bool
+    in_thread: bool  # It was raised in a Python thread, and so did not end its process.
+    while_handling: "Raised | None" = None  # the first exception of its chain
+    is_direct: bool = False  # `raise ... from`
+    replaces: "Raised | None" = None  # the one before it in the same traceback
+
+    @property
+    def name(self) -> str:
+        return self.type.rpartition(".")[2]
+
+    @property
+    def is_from_a_worker(self) -> bool:
+        """The worker's own traceback follows."""
+        return bool(_FROM_A_WORKER.match(self.message))
+
+
+@dataclass
+class _Open:
+    """One speaker's traceback, up to its last line."""
+
+    frames: list[Frame] = field(default_factory=list)
+    has_header: bool = False
+    is_mixed: bool = False  # Several processes are printing, with nothing to tell them apart.
+    is_ignored: bool = False  # Python printed it, and went on.
+    was_ignored: bool = False  # So was the previous traceback, to which this may be chained.
+    in_thread: bool = False
+    spawned: str = ""
+    chain: str = ""
+    last: Raised | None = None
+
+
+class Tracebacks:
+    def __init__(self) -> None:
+        self._open: dict[Speaker, _Open] = {}
+
+    def read(self, window: Window) -> list[Raised]:
+        if not any(sign in window.text for sign in _SIGNS):
+            return []
+        found: list[Raised] = []
+        read_to = 0
+        for token in window.find(_TOKEN):
+            name = token["type"]
+            if token.start() < read_to or (name and not _could_be_raised(name)):
+                continue
+            state = self._open.setdefault(window.speaker(token.start()), _Open())
+            if token["header"]:
+                state.is_mixed = state.has_header
+                if not state.is_mixed:
+                    state.frames = []
+                state.has_header = True
+            elif token["file"]:
+                frame = Frame(token["file"], int(token["line"]), token["function"] or "")
+                state.frames = [*state.frames[-_DEEPEST:], _with_source(frame, window, token)]
+            elif token["chain"]:
+                state.chain, state.is_ignored = token["chain"], state.was_ignored
+            elif token["thread"]:
+                state.in_thread = True
+            elif token["ignored"]:
+                state.is_ignored = True
+            elif token["spawned"]:
+                state.spawned = f"Process {token['spawned']}"
+                state.frames, state.has_header = [], False
+            elif raised := _raised(state, window, token):
+                read_to = token.end() + len(raised.message)
+                state.is_ignored |= raised.name in _RELAYS
+                state.is_ignored |= bool(_RELAYED.match(window.text, token.end()))
+                found += _close(state, raised)
+        return found
+
+
+def _could_be_raised(name: str) -> bool:
+    return bool(_EXCEPTION.search(name) or _QUALIFIED.match(name))
+
+
+def _raised(state: _Open, window: Window, token: re.Match[str]) -> Raised | None:
+    """The exception that a token starts, unless it is a name in a sentence or in source."""
+    name, prefix = (
+        token["type"] or token["thrown"] or token["uncaught"],
+        window.before(token.start()),
+    )
+    has_traceback = state.has_header or bool(state.frames)
+    has_message = not token["type"] or window.text.startswith(":", token.end())
+    if token["type"] and not _is_raised(name, prefix, has_traceback, has_message):
+        return None
+    start = token.end() + 1 if token["type"] else token.end()  # A type is followed by a colon.
+    message = _message(window, start) if has_message else ""
+    frames = state.frames[::-1] if token["type"] else []
+    if state.is_mixed:
+        frames = _if_all_went_one_way(frames)
+    speaker = window.speaker(token.start())
+    return Raised(
+        name,
+        message,
+        list(dict.fromkeys(frames)),
+        speaker._replace(label=state.spawned) if state.spawned else speaker,
+        window.position(token.start()),
+        has_traceback,
+        is_fatal=bool(_OWN_PREFIX.search(prefix)) or not token["type"],
+        is_warning=window.is_warning(token.start()),
+        in_thread=state.in_thread,
+    )
+
+
+def _is_raised(name: str, prefix: str, has_traceback: bool, has_message: bool) -> bool:
+    if _IN_SOURCE.search(prefix):
+        return False
+    is_named_so = bool(_EXCEPTION.search(name)) and name != "Error"
+    starts_line = bool(_BARE.search(prefix)) and not _IN_A_SENTENCE.search(prefix)
+    if has_traceback:
+        return is_named_so or starts_line
+    # "RelativeError: 0.01" is a metric.
+    is_real = "." in name or hasattr(builtins, name) or bool(_OWN_PREFIX.search(prefix))
+    return is_named_so and starts_line and is_real and (has_message or "." in name)
+
+
+def _if_all_went_one_way(mixed: list[Frame]) -> list[Frame]:
+    """The frames of interleaved tracebacks, or none if the processes seem to have different stacks.
+
+    A line of the user's that appears only once cannot have been on the stack of all of them.
+    """
+    frames = [Frame(frame.file, frame.line, frame.function) for frame in mixed]
+    counts = Counter(frame for frame in frames if not owner(frame))
+    return [] if 1 in counts.values() else frames
+
+
+def _close(state: _Open, raised: Raised) -> list[Raised]:
+    if state.chain and state.last:
+        raised.while_handling = state.last.while_handling or state.last
+        raised.is_direct, raised.replaces = "direct" in state.chain, state.last
+    state.was_ignored, state.in_thread = state.is_ignored, False
+    state.frames, state.has_header, state.is_ignored, state.chain = [], False, False, ""
+    if state.was_ignored:
+        return []
+    if not raised.is_from_a_worker:
+        state.spawned = ""
+    if state.last and state.last.is_from_a_worker and raised.name == state.last.name:
+        raised.frames += state.last.frames
+        raised.replaces = state.last
+    state.last = raised
+    return [raised]
+
+
+def _message(window: Window, index: int) -> str:
+    text = window.text[index : index + _LONGEST_MESSAGE]
+    first, _, rest = text.partition("\n")
+    if not first.strip():  # The message starts on the next line, after the same prefix.
+        prefix = window.before(index)
+        text = rest.lstrip("\n").removeprefix(
+            prefix[: prefix.rfind("]:") + 2] if "]:" in prefix else ""
+        )
+    return _END.split(text, 1)[0].strip().strip("*`")
+
+
+def _with_source(frame: Frame, window: Window, token: re.Match[str]) -> Frame:
+    """The source stands on the next line, indented further, after a prefix of the same width."""
+    prefix = window.before(token.start())
+    rest, _, after = window.text[token.end() : token.end() + 600].partition("\n")
+    line = after.partition("\n")[0]
+    source = line[len(prefix) :]
+    is_source = source.startswith("  ") and not source.lstrip().startswith("File ")
+    if rest.strip() or not is_source or speaker_of(line[: len(prefix)]) != speaker_of(prefix):
+        return frame
+    return Frame(frame.file, frame.line, frame.function, source.strip())

@@ -1,0 +1,195 @@
+"""The plumbing that would otherwise clutter a lesson.
+
+The files and processes of a lesson, kept in order when a cell is interrupted or run again.
+"""
+
+import atexit
+import contextlib
+import functools
+import logging
+import multiprocessing
+import os
+import re
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import psutil
+import torch
+
+from ddplab._api.run import Run, report_of
+from ddplab._launcher import system
+from ddplab._launcher.system import rank_processes
+from ddplab._record import startup
+from ddplab._trace.events import Call
+from ddplab.course import learner_progress
+
+
+def calls(run: Run, rank: int = 0) -> list[Call]:
+    """What a rank called, in order. Each call has `op`, `name`, `shape` and `numel`."""
+    trace = report_of(run).trace
+    return [trace.calls[call_id] for call_id in trace.ranks[rank].ids]
+
+
+def trainer(**options: Any) -> Any:
+    """A real lightning.Trainer for DDP on the ranks that are running, without its chatter."""
+    import lightning
+
+    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module="lightning")
+    quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary"], False)
+    usual = {"num_sanity_val_steps": 0, "enable_checkpointing": "callbacks" in options}
+    devices = torch.distributed.get_world_size()
+    settings: dict[str, Any] = quiet | usual | options
+    return lightning.Trainer(accelerator="cpu", devices=devices, strategy="ddp", **settings)
+
+
+def multilabel_data(samples: int, classes: int = 17) -> tuple[torch.Tensor, torch.Tensor]:
+    """Made-up features [samples, 24] and 0/1 labels [samples, classes], from common to rare."""
+    generator = torch.Generator().manual_seed(0)
+    features = torch.randn(samples, 24, generator=generator, dtype=torch.float64)
+    noise = torch.randn(samples, classes, generator=generator, dtype=torch.float64)
+    evidence = features[:, torch.arange(classes) % 24] + 0.7 * noise
+    return features, (evidence > torch.linspace(0.5, 2.7, classes)).long()
+
+
+def peak_memory(action: Callable[[], object]) -> float:
+    """By how many megabytes this process grows during the action, sampled each millisecond."""
+    process, is_done = psutil.Process(), threading.Event()
+    sizes = [process.memory_info().rss]
+
+    def sample() -> None:
+        while not is_done.wait(0.001):
+            sizes.append(process.memory_info().rss)
+
+    threading.Thread(target=sample, daemon=True).start()
+    try:
+        action()
+    finally:
+        is_done.set()
+    return (max(*sizes, process.memory_info().rss) - sizes[0]) / 1e6
+
+
+_PROGRAMS = {"python": [], "torchrun": ["-m", "torch.distributed.run"], "ddplab": ["-m", "ddplab"]}
+_ASSIGNMENT = re.compile(r"\w+=")
+_LIBRARIES = re.compile(
+    r"[^\s\"'(\[]*[/\\](?:site-packages|lib[/\\]python3\.\d+)(?=[/\\](?!site-))"
+)
+_TO_END = 3.0  # seconds that an interrupted command gets
+
+
+def enter_scratch_folder() -> None:
+    """Change to a temporary folder, the same on each call. It is deleted when the kernel exits."""
+    learner_progress.progress_file()  # Cache this path before we leave the course's folder.
+    folder = _scratch_folder()
+    folder.mkdir(exist_ok=True)
+    os.chdir(folder)
+
+
+@functools.cache
+def _scratch_folder() -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="lesson-")).resolve()
+    atexit.register(_clear_away, folder)
+    sys.path.insert(0, str(folder))
+    return folder
+
+
+def _clear_away(folder: Path) -> None:
+    """Kill the leftover ranks whose command line names the folder, and then delete it."""
+    for ghost in rank_processes():
+        if any(name in ghost.command for name in (f"{folder.as_uri()}/", f"{folder}{os.sep}")):
+            with contextlib.suppress(psutil.Error):
+                psutil.Process(ghost.pid).kill()
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def rendezvous() -> Iterator[str]:
+    """A new `init_method` for ranks that `mp.spawn` starts in this block.
+
+    Ranks that are still running when the block ends are killed.
+    """
+    before = set(multiprocessing.active_children())
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, on_loopback()):
+        try:
+            yield (Path(folder) / "store").as_uri()
+        finally:
+            for rank in set(multiprocessing.active_children()) - before:
+                rank.kill()
+                rank.join()
+
+
+def on_loopback(environment: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """An environment in which the ranks and their store accept no connection from the network.
+
+    The backends have variables for this. The store has none, so each new interpreter imports
+    `ddplab_loopback` from the `startup` folder.
+    """
+    path = filter(None, [os.path.dirname(startup.__file__), environment.get("PYTHONPATH")])
+    for_the_store = {"DDPLAB_LOOPBACK": "1", "PYTHONPATH": os.pathsep.join(path)}
+    return {**environment, **system.loopback_variables(), **for_the_store}
+
+
+def shell(command: str) -> "subprocess.CompletedProcess[str]":
+    """Run `python`, `torchrun` or `ddplab`, from this kernel's environment. Keeps the output.
+
+    As in a terminal, variables may be set in front: `NAME=value python job.py`. Unlike in a
+    terminal, the ranks and their store listen on the loopback interface only.
+    """
+    words, variables = shlex.split(command), {}
+    while words and _ASSIGNMENT.match(words[0]):
+        name, _, variables[name] = words.pop(0).partition("=")
+    program, *args = words or [""]
+    if program not in _PROGRAMS:
+        raise ValueError(f"The command must start with one of {list(_PROGRAMS)}.")
+    environment = {**os.environ, "PYTHONIOENCODING": "utf-8", **variables}
+    with subprocess.Popen(
+        [sys.executable, *_PROGRAMS[program], *args],
+        env=on_loopback(environment),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        encoding="utf-8",
+        # Keep Ctrl-C from the command, so that it is still alive when we look for its children.
+        **system.detached(),
+    ) as process:
+        try:
+            stdout, stderr = process.communicate()
+        except BaseException:
+            _end_with_descendants(process.pid)
+            raise
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def show_log(done: "subprocess.CompletedProcess[str]") -> None:
+    """Print all that a command wrote, with short paths and without the name of this machine."""
+    text = _LIBRARIES.sub("...", done.stdout + done.stderr)
+    text = text.replace(sys.executable, "python").replace(f"{Path.cwd()}{os.sep}", "")
+    text = re.sub(r"(?m)^(  host +: ).*", r"\1localhost", text).replace("127.0.0.1", "localhost")
+    print(f"{text.rstrip()}\n[exit status {done.returncode}]".lstrip("\n"))
+
+
+def free_port() -> int:
+    """A port of this machine that nothing listens on at present."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+def _end_with_descendants(pid: int) -> None:
+    """Terminate the launcher, so that it can end its own ranks, and then kill whatever is left."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        launcher = psutil.Process(pid)
+        family = [launcher, *launcher.children(recursive=True)]
+        launcher.terminate()
+        for survivor in psutil.wait_procs(family, timeout=_TO_END)[1]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                survivor.kill()

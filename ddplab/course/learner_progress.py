@@ -1,0 +1,132 @@
+"""What a learner has done, kept in their own copy of the course and nowhere else.
+
+Each entry is a line that is appended, so several kernels can write at once.
+
+The lessons, their exercises and their predictions. `notebooks/build.py` writes the file.
+
+The tracks, and how far the learner has come in them.
+"""
+
+import contextlib
+import functools
+import itertools
+import warnings
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+HIDDEN = ".ddplab"  # our own folder in the copy
+
+
+class Entry(msgspec.Struct):
+    kind: Literal["passed", "predicted"]
+    name: str
+    choice: str = ""
+
+
+@functools.cache
+def progress_file() -> Path | None:
+    """The journal's path, or None if the working directory is not a copy of the course.
+
+    A kernel starts in its notebook's folder. The answer is cached, so call this before any chdir.
+    """
+    try:
+        folder = Path.cwd() / HIDDEN
+    except FileNotFoundError:
+        return None
+    return folder / "progress.jsonl" if folder.is_dir() else None
+
+
+def add_entry(entry: Entry) -> None:
+    if (path := progress_file()) is None or entry in entries():
+        return
+    try:
+        with path.open("ab") as journal:
+            # The newline comes first, in case a full disk has cut the last line short.
+            journal.write(b"\n" + msgspec.json.encode(entry))
+    except OSError as error:
+        warnings.warn(f"Your progress was not saved: {error}", stacklevel=3)
+
+
+def entries() -> list[Entry]:
+    found = []
+    with contextlib.suppress(OSError):
+        if (path := progress_file()) is None:
+            return []
+        for line in path.read_bytes().splitlines():
+            with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
+                found.append(msgspec.json.decode(line, type=Entry))
+    return found
+
+
+SYLLABUS = Path(__file__).with_name("syllabus.json")
+
+
+class Option(msgspec.Struct):
+    text: str
+    why_not: str  # empty for the right one
+
+
+class Lesson(msgspec.Struct):
+    file: str
+    title: str
+    track: str
+    time: str
+    goal: str
+    exercises: list[str]
+    predictions: dict[str, list[Option]]
+
+
+@functools.cache
+def all_lessons() -> list[Lesson]:
+    return msgspec.json.decode(SYLLABUS.read_bytes(), type=list[Lesson])
+
+
+@dataclass
+class _Page:
+    markdown: str
+
+    def __repr__(self) -> str:
+        return self.markdown
+
+    def _repr_markdown_(self) -> str:
+        return self.markdown
+
+
+def progress() -> object:
+    """A table for each track, with the predictions that you made and the exercises you passed."""
+    lessons, is_a_copy = all_lessons(), progress_file() is not None
+    done = {entry.name for entry in entries()} if is_a_copy else None
+    parts = [_where_next(lessons, done)]
+    for track, its in itertools.groupby(lessons, lambda lesson: lesson.track):
+        header = "| Lesson | Minutes | You will | Predictions | Exercises |\n|:--|:--|:--|:--|:--|"
+        parts += [f"### {track}", "\n".join([header, *(_row(lesson, done) for lesson in its)])]
+    return _Page("\n\n".join(parts))
+
+
+def _where_next(lessons: list[Lesson], done: set[str] | None) -> str:
+    if done is None:
+        return "Run this cell in the copy that `ddplab lab` opens, and it shows your progress too."
+    exercises = {name for lesson in lessons for name in lesson.exercises}
+    count = f"You have passed {len(exercises & done)} of {len(exercises)} exercises."
+    following = next((lesson for lesson in lessons if not done.issuperset(lesson.exercises)), None)
+    return f"**{count}**" + (f" Next: {_link(following)}" if following else "")
+
+
+def _row(lesson: Lesson, done: set[str] | None) -> str:
+    counts = [_count(names, done) for names in (lesson.predictions, lesson.exercises)]
+    return f"| {' | '.join([_link(lesson), lesson.time, lesson.goal, *counts])} |"
+
+
+def _count(names: Collection[str], done: set[str] | None) -> str:
+    if done is None or not names:
+        return str(len(names) or "")
+    finished = len(done.intersection(names))
+    return f"{finished} of {len(names)}" + (" ✓" if finished == len(names) else "")
+
+
+def _link(lesson: Lesson) -> str:
+    return f"[{lesson.title}]({lesson.file})"
