@@ -1,9 +1,14 @@
-"""A Python kernel for each c10d operator, which sees every call, DDP's too.
+"""Sees every collective, send and receive that a rank makes, and every wait for one.
 
-Patching `dist.all_reduce` would miss the calls that DDP makes from C++. Everything passes
-torch's dispatcher, though, where a kernel at the BackendSelect key runs just before gloo's.
+Patching `dist.all_reduce` would miss the calls that DDP makes from C++. But every call passes
+through torch's dispatcher, which picks the function, or "kernel", that runs an operator. A call
+goes through a series of dispatch keys, and each key may have a kernel. We register a Python kernel
+at the key BackendSelect, which comes just before the backend's kernel:
 
-The ways in which a program waits for an asynchronous call.
+    dist.all_reduce(), or DDP's C++  ──▶  our kernel  ──▶  gloo or NCCL
+
+Our kernel records the call, and passes it on. A call with `async_op=True` returns at once, and the
+rank blocks only later, for example in `work.wait()`. `Waits` records those waits.
 """
 
 import contextlib
@@ -33,39 +38,45 @@ from ddplab._record.patching import never_compile, patch
 from ddplab._record.recorder import Recorder
 from ddplab._trace.events import Claimed, Group, Refused
 
-_MOST_TENSORS = 1024
+_MOST_TENSORS = 1024  # `Waits` remembers the output tensors of this many asynchronous calls.
 
 
-class Pending(NamedTuple):
+class _Pending(NamedTuple):
+    """An asynchronous call that the program may wait for later."""
+
     call: int
-    senders: tuple[int, ...] = ()  # the group's ranks, for a receive from any of them
+    senders: tuple[int, ...] = ()  # the ranks that may answer a `recv` that names no source
 
 
 class Waits:
+    """Records when the rank waits for an asynchronous call, in whichever way it does so."""
+
     def __init__(self, recorder: Recorder) -> None:
         self.plain_wait = dist.Work.wait
         self._recorder = recorder
-        self._handles: weakref.WeakKeyDictionary[Any, Pending] = weakref.WeakKeyDictionary()
+        self._handles: weakref.WeakKeyDictionary[Any, _Pending] = weakref.WeakKeyDictionary()
         self._latest = threading.local()
-        self._tensors: dict[int, Pending] = {}  # by the address of the call's output
-        self._backward: dict[int, list[int]] = {}  # the calls of each running backward pass
+        self._tensors: dict[int, _Pending] = {}  # by the address of the call's output
+        self._backward: dict[int, list[int]] = {}  # the calls made by each running backward pass
 
     def install(self) -> None:
         self._backward_pass = private.get(private.BACKWARD_PASS)
         work, future = "torch.distributed:Work", private.FUTURE
         patch(f"{work}.wait", f"{future}.wait")(self._wait)
         patch(f"{private.FAKE_WORK}.wait")(self._wait)
-        patch(f"{work}.get_future", f"{future}.then")(self._derive)
+        patch(f"{work}.get_future", f"{future}.then")(self._derive_future)
         patch(f"{work}.is_completed")(self._poll)
         patch(private.BROADCAST_BUFFERS)(self._broadcast_buffers)
 
     @property
     def is_in_batch(self) -> bool:
+        """Whether DDP is broadcasting its buffers, with several calls that share one wait."""
         return getattr(self._latest, "is_in_batch", False)
 
-    def expect(self, pending: Pending, work: dist.Work, output: torch.Tensor | None) -> None:
+    def expect(self, pending: _Pending, work: dist.Work, output: torch.Tensor | None) -> None:
+        """Remember a call's handle and output, so that we recognise a later wait for either one."""
         # Keep the handle alive until the operator returns. The caller then gets this same Python
-        # object, and we recognise it when the caller waits for it.
+        # object, and not a new wrapper around the C++ handle.
         self._latest.work = work
         self._handles[work] = pending
         if output is not None and output.layout is torch.strided:
@@ -74,10 +85,12 @@ class Waits:
                 self._tensors.pop(next(iter(self._tensors)), None)
 
     def expect_after_backward(self, call: int, task: int) -> None:
-        """DDP waits for its gradients in C++, in a callback at the end of the backward pass.
+        """Record the wait for a call at the end of the backward pass whose id is `task`.
 
-        The engine runs callbacks in order. Ours is queued before DDP's, and queues one more,
-        which therefore runs after DDP's: together they bracket the wait.
+        DDP waits for its gradients in C++, in a callback that autograd runs at the end of
+        backward(). Autograd runs callbacks in order. Our first callback is queued before DDP's, and
+        records that the wait begins. It queues a second callback, which runs after DDP's and
+        records that the wait is over.
         """
         queue = private.get(private.AFTER_BACKWARD)
 
@@ -94,15 +107,15 @@ class Waits:
         self._backward[task].append(call)
 
     def wait_tensor(self, wait: Callable[[], torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
-        """Functional collectives wait for a tensor, not for a handle."""
+        """Functional collectives return no handle, so the program waits for the output tensor."""
         pending = None
-        with contextlib.suppress(RuntimeError):  # a tensor without storage, while compiling
+        with contextlib.suppress(RuntimeError):  # Under torch.compile, it may have no storage.
             pending = self._tensors.pop(tensor.data_ptr(), None)
         if pending is None:
             return wait()
-        return self._recorder.until_done(self._announce(pending, bounded=False), wait)
+        return self._recorder.until_done(self._write_wait(pending, bounded=False), wait)
 
-    def _announce(self, pending: Pending, bounded: bool) -> int:
+    def _write_wait(self, pending: _Pending, bounded: bool) -> int:
         self._latest.work = None
         thread = self._recorder.threads.current(self._backward_pass() != -1)
         self._recorder.wait((pending.call,), thread, bounded)
@@ -120,7 +133,7 @@ class Waits:
         pending = self._handles.get(handle)
         if pending is None:
             return original(handle, *args, **kwargs)
-        thread = self._announce(pending, bounded=any(args) or any(kwargs.values()))
+        thread = self._write_wait(pending, bounded=any(args) or any(kwargs.values()))
         try:
             result = original(handle, *args, **kwargs)
         except BaseException:
@@ -133,15 +146,16 @@ class Waits:
         self._recorder.done(thread, source=source)
         return result
 
-    def _derive(self, original: Any, handle: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """To wait for a future that comes from a call's handle is to wait for the call."""
+    def _derive_future(self, original: Any, handle: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Note a future that comes from a call's handle. Waiting for it is waiting for the call."""
         future = original(handle, *args, **kwargs)
         if pending := self._handles.get(handle):
-            self._handles[future] = Pending(pending.call)
+            self._handles[future] = _Pending(pending.call)
             self._recorder.write(Claimed(pending.call))
         return future
 
     def _poll(self, original: Any, handle: Any) -> bool:
+        """A program that has seen `is_completed()` return True need not call `wait()` too."""
         is_done: bool = original(handle)
         if is_done and (pending := self._handles.get(handle)):
             self._recorder.write(Claimed(pending.call))
@@ -157,7 +171,7 @@ def install(recorder: Recorder, groups: Groups, waits: Waits) -> None:
         if name in OPERATORS:
             register(overload, _Kernel(overload, OPERATORS[name], recorder, groups, waits).run)
         elif name not in LOCAL:
-            register(overload, _unknown(overload, recorder))
+            register(overload, _unknown_operator_kernel(overload, recorder))
 
 
 @functools.cache
@@ -166,16 +180,6 @@ def c10d_operators() -> dict[str, Any]:
     every = (name.partition("::") for name in private.get(private.ALL_OPERATORS)())
     names = [name for namespace, _, name in every if namespace == "c10d" and "." not in name]
     return {name: getattr(torch.ops.c10d, name).default for name in names}
-
-
-def _unknown(overload: Any, recorder: Recorder) -> Callable[..., Any]:
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        if recorder.is_on:
-            reason = LookupError(f"it is new in torch {torch.__version__}. Upgrade ddplab")
-            recorder.lose(f"calls of {overload.name()}", reason)
-        return overload.redispatch(keys & _keys_below(), *args, **kwargs)
-
-    return kernel
 
 
 def install_functional(waits: Waits) -> None:
@@ -194,20 +198,25 @@ def register(overload: Any, kernel: Callable[..., Any]) -> None:
 
 
 def _keys_below() -> Any:
+    """The dispatch keys after ours. Redispatching with only these passes a call to the backend."""
     return private.get(private.KEYS_AFTER)(private.get(private.DISPATCH_KEY).BackendSelect)
 
 
-def _require_the_peer(op: str, given: dict[str, Any], group: Group) -> None:
-    """gloo does not check it, and then crashes or blocks where no timeout reaches."""
-    peer = given.get("dst", given.get("src", 0))
-    if not 0 <= peer < len(group.ranks):
-        raise ValueError(
-            f"{op} names rank {peer}, but the ranks go from 0 to {len(group.ranks) - 1} "
-            "(raised by ddplab, since the backend does not check it)"
-        )
+def _unknown_operator_kernel(overload: Any, recorder: Recorder) -> Callable[..., Any]:
+    """A kernel for an operator that ddplab does not know. It warns, and passes the call on."""
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if recorder.is_on:
+            reason = LookupError(f"it is new in torch {torch.__version__}. Upgrade ddplab")
+            recorder.lose(f"calls of {overload.name()}", reason)
+        return overload.redispatch(keys & _keys_below(), *args, **kwargs)
+
+    return kernel
 
 
 class _Kernel:
+    """The kernel for one operator. `run` is on the path of every call, so it must stay fast."""
+
     def __init__(
         self, overload: Any, operator: Operator, recorder: Recorder, groups: Groups, waits: Waits
     ) -> None:
@@ -228,7 +237,7 @@ class _Kernel:
         if self._groups.adapt:
             operator = functools.partial(self._redispatch, keys & self._below)
             onward = self._groups.adapt(self._operator.op, handle, given, operator)
-        group = self._groups.find(handle) if recorder.is_on else None
+        group = self._groups.describe(handle) if recorder.is_on else None
         if not group or keys.has(self._meta):
             return onward()
         if self._groups.checks_peers:
@@ -237,7 +246,8 @@ class _Kernel:
         task = self._backward_pass()
         thread = recorder.threads.current(in_backward=task != -1)
         try:
-            call, is_async = self._begin(given, group, thread, sys._getframe().f_back, task != -1)
+            caller, is_batched = sys._getframe().f_back, waits.is_in_batch
+            call, is_async = self._begin(given, group, thread, caller, task != -1, is_batched)
         except Exception as error:
             recorder.lose(f"a call of {self._operator.op}", error, missed_calls=True)
             return onward()
@@ -250,21 +260,21 @@ class _Kernel:
             recorder.write(Refused(call.number, thread))
             raise
 
-        if waits.is_in_batch:
+        if is_batched:
             return result
-        if is_async and call.place.is_autograds:
+        if is_async and call.place.by_autograd:
             waits.expect_after_backward(call.number, task)
             return result
-        # The call has only been queued. The caller of a synchronous one is about to wait for it,
-        # so we wait here, where the end can be recorded. A backend that orders such calls on a GPU
-        # stream gives no handle, and `bool` then serves as a wait that does nothing.
+        # So far the backend has only queued the call. If the call is synchronous, the caller is
+        # about to wait for it, so we wait here instead, where we can record the end. NCCL returns
+        # no handle for a synchronous call, and `bool` then serves as a wait that does nothing.
         work = dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
         if not is_async:
             recorder.until_done(thread, bool if work is None else waits.plain_wait, work)
             recorder.observers.tell("on_result", call)
         elif work is not None:
             from_anyone = call.op == "recv" and "src" not in given
-            pending = Pending(call.number, group.ranks if from_anyone else ())
+            pending = _Pending(call.number, group.ranks if from_anyone else ())
             waits.expect(pending, work, first_tensor(args[0]))
             if call.in_backward and call.op not in ("send", "recv"):
                 waits.expect_after_backward(call.number, task)
@@ -277,32 +287,45 @@ class _Kernel:
         thread: int,
         frame: FrameType | None,
         in_backward: bool,
+        is_batched: bool,
     ) -> tuple[Made, bool]:
-        """Write the call down, and say whether its caller goes on without waiting."""
+        """Record that the call starts. Also return whether its caller goes on without waiting."""
         op = self._operator.op
-        place, continues = self._recorder.place(frame, in_backward)
+        site, continues = self._recorder.call_site(frame, in_backward)
         is_async = given.get("async_op", True) and self._returns_work
-        is_batched = self._waits.is_in_batch  # DDP's buffers
-        is_async = is_async and not (is_batched or place.waited_in_cpp)
-        source = place.origin, place.via
+        is_async = is_async and not (is_batched or site.waited_in_cpp)
+        source = site.origin, site.via
         if in_backward and is_async and op == "all_reduce":
             source = "gradients", "backward"
         elif in_backward:
-            source = "library" if place.origin == "user" else place.origin, "backward"
-        if (place.is_autograds and op == "all_reduce") or (is_batched and op == "broadcast"):
-            arguments = self._bucket(given, group)
+            source = "library" if site.origin == "user" else site.origin, "backward"
+        if (site.by_autograd and op == "all_reduce") or (is_batched and op == "broadcast"):
+            arguments = self._bucket_arguments(given, group)
         else:
             arguments = arguments_of(self._operator, given, group, frame)
-        if self._groups.may_time_out(group, place):
+        if self._groups.may_time_out(group, site):
             arguments = arguments._replace(bounded=True)
-        number = self._recorder.begin(arguments, place, source, continues, thread, not is_async)
+        number = self._recorder.begin(arguments, site, source, continues, thread, not is_async)
         tensors = given[self._names[0]]
-        return Made(number, op, group.name, arguments, tensors, place, frame, in_backward), is_async
+        return Made(number, op, group.name, arguments, tensors, site, frame, in_backward), is_async
 
-    def _bucket(self, given: dict[str, Any], group: Group) -> Arguments:
-        """Cache the arguments of DDP's own calls: they are slow to read, and never change."""
+    def _bucket_arguments(self, given: dict[str, Any], group: Group) -> Arguments:
+        """The arguments of a call for one of DDP's buckets, the flat tensors that DDP sends.
+
+        They are cached, because they are slow to read and are the same in every step.
+        """
         bucket = given["tensors"][0]
         key = group.name, given.get("root_rank"), bucket.dtype, bucket.shape
         if key not in self._buckets:
             self._buckets[key] = arguments_of(self._operator, given, group, None)
         return self._buckets[key]
+
+
+def _require_the_peer(op: str, given: dict[str, Any], group: Group) -> None:
+    """Reject a send or receive that names a missing rank. gloo would crash, or block for ever."""
+    peer = given.get("dst", given.get("src", 0))
+    if not 0 <= peer < len(group.ranks):
+        raise ValueError(
+            f"{op} names rank {peer}, but the ranks go from 0 to {len(group.ranks) - 1} "
+            "(raised by ddplab, since the backend does not check it)"
+        )

@@ -1,4 +1,9 @@
-"""Checksums that tell whether two ranks hold the same data, without recording the data."""
+"""Checksums that tell whether two ranks hold the same data, without recording the data.
+
+If the weights of ranks 0 and 1 have different checksums after a step, the ranks' copies of the
+model have diverged. To stay cheap, a checksum reads only a few thousand elements of a large tensor.
+Where a function takes `start`, pass an earlier checksum to get one checksum of both values.
+"""
 
 import zlib
 from collections.abc import Iterator, Mapping
@@ -7,27 +12,41 @@ import torch
 
 from ddplab._record import private
 
-_MOST_ELEMENTS = 1 << 12  # of one tensor, evenly spread
+_MOST_ELEMENTS = 1 << 12  # A checksum reads about this many evenly spaced elements of a tensor.
 
 
 def is_capturing() -> bool:
-    """A checksum copies to the host, which CUDA forbids while it captures a graph."""
+    """Whether a CUDA graph is being captured. CUDA then forbids a checksum's copy to the CPU."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Not sharded, sparse or without data."""
+    """Whether this is an ordinary dense tensor with data, and not a sharded, sparse or meta one."""
     is_dense = tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested)
-    if private.get(private.IS_WRAPPED)(tensor):  # by torch.func
+    if private.get(private.IS_WRAPPED)(tensor):  # torch.func wraps tensors, as in vmap().
         return False
     return type(tensor.data) is torch.Tensor and is_dense and not tensor.is_quantized
+
+
+def tensors_in(value: object) -> list[torch.Tensor]:
+    """The plain tensors in a value, however deeply they are nested in dicts, lists and tuples."""
+    return [leaf for leaf in _leaves(value) if isinstance(leaf, torch.Tensor) and is_plain(leaf)]
+
+
+def _leaves(value: object) -> Iterator[object]:
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _leaves(item)
+    else:
+        yield value
 
 
 def of_tensor(tensor: torch.Tensor, start: int = 0) -> int:
     if not tensor.numel():
         return start
     flat = tensor.detach().reshape(-1)
-    sample = flat[:: (len(flat) // _MOST_ELEMENTS) | 1]  # An odd stride varies the column.
+    # Widths are often powers of two, so an even stride could read the same column of every row.
+    sample = flat[:: (len(flat) // _MOST_ELEMENTS) | 1]
     copy = torch.empty(len(sample), dtype=sample.dtype, device="cpu").copy_(sample)
     return zlib.crc32(copy.view(torch.uint8).numpy().tobytes(), start)
 
@@ -37,11 +56,12 @@ def of_text(value: object, start: int = 0) -> int:
 
 
 def of_settings(optimizer: torch.optim.Optimizer) -> int:
+    """A checksum of the optimizer's hyperparameters, such as the learning rate."""
     return of_text([{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups])
 
 
 def of_rows(batch: object, most: int | None = None) -> list[int]:
-    """A checksum for each sample, taking the first tensor's first dimension as the batch."""
+    """A checksum for each sample. The batch size is the length of the batch's first tensor."""
     tensors = [tensor for tensor in tensors_in(batch) if tensor.dim() and tensor.numel()]
     rows = [0] * len(tensors[0][:most]) if tensors else []
     for tensor in (tensor for tensor in tensors if len(tensor) == len(tensors[0])):
@@ -52,14 +72,11 @@ def of_rows(batch: object, most: int | None = None) -> list[int]:
     return rows
 
 
-def tensors_in(value: object) -> list[torch.Tensor]:
-    return [leaf for leaf in _leaves(value) if isinstance(leaf, torch.Tensor) and is_plain(leaf)]
-
-
 def of_batch(batch: object, start: int) -> int | None:
-    """A batch's checksum. None if a part cannot be read, or for a dummy such as torch.ones(4).
+    """A batch's checksum. None if the batch holds an unknown type, or only dummy tensors.
 
-    A tensor is a dummy if all its elements are equal or, with a single element, if that is 0 or 1.
+    A dummy, such as torch.ones(4), is the same on all ranks without being a bug. A tensor counts as
+    a dummy if all its elements are equal or, with a single element, if that element is 0 or 1.
     """
     is_varied = False
     for leaf in _leaves(batch):
@@ -72,11 +89,3 @@ def of_batch(batch: object, start: int) -> int | None:
         else:
             return None
     return start if is_varied else None
-
-
-def _leaves(value: object) -> Iterator[object]:
-    if isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _leaves(item)
-    else:
-        yield value

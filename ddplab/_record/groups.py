@@ -1,13 +1,14 @@
-"""Group creation, which does not pass torch's dispatcher and needs a hook of its own.
+"""Records the creation and destruction of process groups, and gives each group a name.
 
-Keeps torch's process groups alive for as long as it is unsafe to free them.
+A process group is a set of ranks that make collectives together. `init_process_group` creates the
+default group, which has all the ranks, and `new_group` creates further ones. Neither passes through
+torch's dispatcher, so they need their own hooks.
 
-If a DDP model holds the last reference to a group, freeing the model can deadlock in torch's
-destructor. So we hold one too, even through the interpreter's exit. A group's connections close
-only when it is freed, though, so we let go of one that is destroyed, once no model uses it.
+A group's name is the same on all its ranks, which lets the diagnosis match up their calls. The name
+"1/0/ab12cd34" holds how many default groups there have been, torch's name for the group, and a
+checksum of the group's ranks.
 """
 
-import ctypes
 import functools
 import inspect
 import sys
@@ -19,15 +20,200 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ddplab._record import private
-from ddplab._record.call_sites import Place
+from ddplab._record import cpython, private
+from ddplab._record.call_sites import CallSite
 from ddplab._record.operators import Arguments
 from ddplab._record.patching import patch
 from ddplab._record.recorder import Recorder
 from ddplab._trace.events import Closed, Group, Refused
 
+# If the program gives a group a timeout this short, it may expect a call to time out. Such a call
+# is not treated as a certain hang, even if we see no `except` around it.
+_SHORT_TIMEOUT = timedelta(seconds=10)
+_STORE_TIMEOUT = timedelta(seconds=10)  # how long we wait for the other ranks' original numbers
 
-class Handles:
+
+class Groups:
+    """The hooks on group creation, and what they have learned about each group."""
+
+    def __init__(self, recorder: Recorder, timeout: timedelta | None) -> None:
+        self.is_start_up = False  # True while ddplab's launcher creates the default group itself.
+        # This gets the rank, the world size and the store when a process that is not being recorded
+        # yet calls init_process_group.
+        self.on_new_rank: Callable[[int, int, Any], None] | None = None
+        # The simulated NCCL sets this to change calls. It gets a call's name, group, arguments and
+        # operator. It may raise an error, and otherwise returns the function to run for that call.
+        self.adapt: Callable[[str, Any, dict[str, Any], Any], Callable[[], Any]] | None = None
+        # Whether a send or receive that names a missing rank raises an error. It stays False under
+        # `ddplab record`, which must not change the job.
+        self.checks_peers = False
+        self.handles = _Handles()
+        self._recorder = recorder
+        self._timeout = timeout  # This applies to each group that the program gives no timeout.
+        # The timeouts that the program has given its groups, where they are shorter than ours.
+        self._program_timeouts: dict[str, timedelta] = {}
+        self._generation = 0  # counts the default groups, since a program may create several
+        self._world = ""  # the name of the current default group
+        # A later default group may give a process another rank, but events always use the rank that
+        # the process had first. This maps current ranks to those original ranks, if they are known.
+        self._original_ranks: Sequence[int] | None = None
+
+    def describe(self, handle: dist.ProcessGroup) -> Group | None:
+        """The name and ranks of one of torch's groups, or None if we cannot find them out."""
+        if handle not in self.handles.groups:
+            try:  # Our hook has not seen this group. For example, split_group bypasses the hook.
+                ranks = dist.get_process_group_ranks(handle)
+                group = self._declare(handle.group_name, ranks, "", dist.get_backend(handle))
+            except (LookupError, RuntimeError, ValueError):
+                return None
+            self.handles.keep(handle, group)
+        return self.handles.groups[handle]
+
+    def may_time_out(self, group: Group, site: CallSite) -> bool:
+        """Whether the program may expect this call to time out, and carry on afterwards."""
+        timeout = self._program_timeouts.get(group.name)
+        return timeout is not None and (timeout <= _SHORT_TIMEOUT or site.is_caught)
+
+    def install(self) -> None:
+        signature = inspect.signature(private.get(private.CREATE_GROUP))
+
+        @patch(private.CREATE_GROUP)
+        def create(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+            given = signature.bind(*args, **kwargs).arguments
+            is_default = not given["global_ranks_in_group"]
+            if is_default and not self._recorder.is_on and self.on_new_rank:
+                self.on_new_rank(given["group_rank"], given["group_size"], given["store"])
+            if not self._recorder.is_on:
+                return original(**given)
+            self.handles.release_destroyed()
+            return (self._create_default_group if is_default else self._create_subgroup)(
+                original, given
+            )
+
+        @patch(
+            "torch.distributed:destroy_process_group",
+            "torch.distributed.distributed_c10d:destroy_process_group",
+        )
+        def destroy(original: Any, group: Any = None) -> None:
+            is_world = group is None or group is dist.group.WORLD
+            original(group)
+            if self._recorder.is_on:
+                for closed in self.handles.destroyed(None if is_world else group):
+                    self._recorder.write(Closed(closed.name))
+                # Under ddplab's launcher, a rank keeps its connections after destroying the default
+                # group. Ranks that still wait for it then block, instead of losing the connection.
+                if self._recorder.is_standalone or not is_world:
+                    self.handles.release_destroyed()
+
+    def _create_subgroup(self, original: Any, given: dict[str, Any]) -> Any:
+        name = given["group_name"]
+        # Normally all ranks must call new_group, and torch names the group with a counter. With
+        # use_local_synchronization=True only the new group's ranks call it, and the name is a hash.
+        is_counted = name == str(private.get(private.WORLD).group_count - 1)
+        parent = self._world if is_counted else ""
+        group = self._declare(name, given["global_ranks_in_group"], parent, given["backend"])
+        given["timeout"] = self._timeout_for(group, given) or given.get("timeout")
+        handle, store = self._record("new_group", group, functools.partial(original, **given))
+        if isinstance(handle, dist.ProcessGroup):
+            self.handles.keep(handle, group)
+        return handle, store
+
+    def _create_default_group(self, original: Any, given: dict[str, Any]) -> Any:
+        self._generation += 1
+        name, backend, size = given["group_name"], given["backend"], given["group_size"]
+        keeps_its_rank = (given["group_rank"], size) == self._recorder.identity
+        keys = [f"ddplab/{self._generation}/{rank}" for rank in range(size)]
+        needs_store = size > 1 and (self._generation > 1 or not keeps_its_rank)
+        if needs_store:
+            self._publish_original_rank(given["store"], keys[given["group_rank"]])
+
+        self._original_ranks = range(size) if keeps_its_rank else None
+        group, call = self._declare(name, range(size), "", backend), self._recorder.calls
+        create = functools.partial(original, **given)
+        handle, store = (
+            create() if self.is_start_up else self._record("init_process_group", group, create)
+        )
+
+        numbers = (
+            self._read_original_ranks(given["store"], keys, keeps_its_rank) if needs_store else None
+        )
+        if size == 1:
+            numbers = [self._recorder.identity[0]]
+        if numbers is not None and not (keeps_its_rank and numbers == list(range(size))):
+            # Some ranks have new numbers. If this rank kept its number, it has recorded the call
+            # with the wrong list of ranks, so we withdraw that call.
+            if group:
+                self._recorder.write(Refused(call, self._recorder.threads.current()))
+            self._original_ranks = numbers
+            group = self._declare(name, range(size), "", backend)
+        self._world = group.name if group else ""
+        self.handles.keep(handle, group)
+        # Set our timeout only now, so that it does not apply to the wait for slow ranks to start.
+        if timeout := self._timeout_for(group, given):
+            handle.set_timeout(timeout)
+        return handle, store
+
+    def _publish_original_rank(self, store: Any, key: str) -> None:
+        """Put this process's original rank in the store, the ranks' shared key-value server."""
+        try:
+            store.set(key, str(self._recorder.identity[0]))
+        except RuntimeError as error:
+            self._recorder.lose("a new default group", error, missed_calls=True)
+
+    def _read_original_ranks(
+        self, store: Any, keys: list[str], keeps_its_rank: bool
+    ) -> list[int] | None:
+        """Read every process's original rank from the store.
+
+        On gloo, all processes have published theirs by the time that the group exists.
+        """
+        try:
+            if keeps_its_rank and not store.check(keys):
+                return None
+            store.wait(keys, _STORE_TIMEOUT)
+            return [int(store.get(key)) for key in keys]
+        except RuntimeError as error:
+            self._recorder.lose("a new default group", error, missed_calls=True)
+            return None
+
+    def _timeout_for(self, group: Group | None, given: dict[str, Any]) -> timedelta | None:
+        """Our timeout for the group, or None if the program has given it one."""
+        asked = given.get("timeout")
+        if asked is None or asked == private.get(private.DEFAULT_TIMEOUT)(given["backend"]):
+            return self._timeout
+        if group and asked < (self._timeout or timedelta.max):
+            self._program_timeouts[group.name] = asked
+        return None
+
+    def _record(self, op: str, group: Group | None, create: Callable[[], Any]) -> Any:
+        if group is None:
+            return create()
+        site, continues = self._recorder.call_site(sys._getframe(), in_backward=False)
+        arguments = Arguments(op, group.name, bounded=self.may_time_out(group, site))
+        thread, source = self._recorder.threads.current(), (site.origin, site.via)
+        self._recorder.begin(arguments, site, source, continues, thread, blocks=True)
+        return self._recorder.until_done(thread, create)
+
+    def _declare(self, name: str, ranks: Sequence[int], parent: str, backend: str) -> Group | None:
+        """Name a group and record it. Returns None while the original ranks are unknown."""
+        if self._original_ranks is None:
+            return None
+        members = [self._original_ranks[rank] for rank in ranks]
+        digest = zlib.crc32(repr(members).encode())
+        group = Group(f"{self._generation}/{name}/{digest:x}", tuple(members), parent, str(backend))
+        self._recorder.write(group)
+        return group
+
+
+class _Handles:
+    """Keeps torch's ProcessGroup objects alive for as long as it is unsafe to free them.
+
+    If a DDP model holds the last reference to a group, freeing the model can deadlock in torch's
+    destructor. So we hold a reference too, even while the interpreter exits. But a group's
+    connections close only when the group is freed. So we release a destroyed group once no model
+    uses it.
+    """
+
     def __init__(self) -> None:
         self.groups: dict[dist.ProcessGroup, Group | None] = {}
         self._destroyed: set[dist.ProcessGroup] = set()
@@ -35,7 +221,7 @@ class Handles:
 
     def keep(self, handle: dist.ProcessGroup, group: Group | None) -> None:
         self.groups[handle] = group
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(handle))
+        cpython.keep_alive(handle)
 
     def used_by(self, model: Any) -> None:
         self._models.add(model)
@@ -51,165 +237,4 @@ class Handles:
         for handle in self._destroyed - in_use:
             self._destroyed.remove(handle)
             del self.groups[handle]
-            ctypes.pythonapi.Py_DecRef(ctypes.py_object(handle))
-
-
-# A group's own timeout up to this long is left to expire, even if we see no `except` for it.
-_SHORT_TIMEOUT = timedelta(seconds=10)
-_TO_SIGN_IN = timedelta(seconds=10)
-
-
-class Groups:
-    """Gives each group a name that is the same on every rank."""
-
-    def __init__(self, recorder: Recorder, timeout: timedelta | None) -> None:
-        self.is_start_up = False  # set while the launcher makes the default group itself
-        # Called with the rank, world size and store, if an unrecorded process becomes a rank.
-        self.on_new_rank: Callable[[int, int, Any], None] | None = None
-        # Called with each call's name, its group, its arguments by name, and the operator that
-        # takes those arguments. It may raise, and returns what to call in the operator's place.
-        self.adapt: Callable[[str, Any, dict[str, Any], Any], Callable[[], Any]] | None = None
-        self.checks_peers = False  # Off under `ddplab record`, which must not change the job.
-        self.handles = Handles()
-        self._recorder = recorder
-        self._timeout = timeout  # for groups to which the program gives none
-        self._own_timeouts: dict[str, timedelta] = {}  # the program's, if shorter than ours
-        self._generation = 0  # of the default group, which a program may destroy and make again
-        self._world = ""
-        # A later default group may number the processes anew. A trace keeps their first numbers.
-        self._first_numbers: Sequence[int] | None = None
-
-    def find(self, handle: dist.ProcessGroup) -> Group | None:
-        if handle not in self.handles.groups:
-            try:  # made some other way, as by split_group
-                ranks = dist.get_process_group_ranks(handle)
-                group = self._declare(handle.group_name, ranks, "", dist.get_backend(handle))
-            except (LookupError, RuntimeError, ValueError):
-                return None
-            self.handles.keep(handle, group)
-        return self.handles.groups[handle]
-
-    def may_time_out(self, group: Group, place: Place) -> bool:
-        """Whether a call could end in the group's own timeout, and the program go on."""
-        timeout = self._own_timeouts.get(group.name)
-        return timeout is not None and (timeout <= _SHORT_TIMEOUT or place.is_caught)
-
-    def install(self) -> None:
-        signature = inspect.signature(private.get(private.CREATE_GROUP))
-
-        @patch(private.CREATE_GROUP)
-        def create(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-            given = signature.bind(*args, **kwargs).arguments
-            is_default = not given["global_ranks_in_group"]
-            if is_default and not self._recorder.is_on and self.on_new_rank:
-                self.on_new_rank(given["group_rank"], given["group_size"], given["store"])
-            if not self._recorder.is_on:
-                return original(**given)
-            self.handles.release_destroyed()
-            return (self._create_world if is_default else self._create_part)(original, given)
-
-        @patch(
-            "torch.distributed:destroy_process_group",
-            "torch.distributed.distributed_c10d:destroy_process_group",
-        )
-        def destroy(original: Any, group: Any = None) -> None:
-            is_world = group is None or group is dist.group.WORLD
-            original(group)
-            if self._recorder.is_on:
-                for closed in self.handles.destroyed(None if is_world else group):
-                    self._recorder.write(Closed(closed.name))
-                # A rank of our own launcher stays connected, so that its peers really block.
-                if self._recorder.is_standalone or not is_world:
-                    self.handles.release_destroyed()
-
-    def _create_part(self, original: Any, given: dict[str, Any]) -> Any:
-        name = given["group_name"]
-        # With use_local_synchronization the name is a hash, and only members take part.
-        is_counted = name == str(private.get(private.WORLD).group_count - 1)
-        parent = self._world if is_counted else ""
-        group = self._declare(name, given["global_ranks_in_group"], parent, given["backend"])
-        given["timeout"] = self._timeout_for(group, given) or given.get("timeout")
-        handle, store = self._record("new_group", group, functools.partial(original, **given))
-        if isinstance(handle, dist.ProcessGroup):
-            self.handles.keep(handle, group)
-        return handle, store
-
-    def _create_world(self, original: Any, given: dict[str, Any]) -> Any:
-        self._generation += 1
-        name, backend, size = given["group_name"], given["backend"], given["group_size"]
-        is_numbered_alike = (given["group_rank"], size) == self._recorder.identity
-        keys = [f"ddplab/{self._generation}/{rank}" for rank in range(size)]
-        has_to_ask = size > 1 and (self._generation > 1 or not is_numbered_alike)
-        if has_to_ask:
-            self._sign_in(given["store"], keys[given["group_rank"]])
-
-        self._first_numbers = range(size) if is_numbered_alike else None
-        group, call = self._declare(name, range(size), "", backend), self._recorder.calls
-        create = functools.partial(original, **given)
-        handle, store = (
-            create() if self.is_start_up else self._record("init_process_group", group, create)
-        )
-
-        numbers = self._ask(given["store"], keys, is_numbered_alike) if has_to_ask else None
-        if size == 1:
-            numbers = [self._recorder.identity[0]]
-        if numbers is not None and not (is_numbered_alike and numbers == list(range(size))):
-            # This rank kept its number, so it recorded the call as if all ranks had kept theirs.
-            # They have not, so that call is withdrawn.
-            if group:
-                self._recorder.write(Refused(call, self._recorder.threads.current()))
-            self._first_numbers = numbers
-            group = self._declare(name, range(size), "", backend)
-        self._world = group.name if group else ""
-        self.handles.keep(handle, group)
-        if timeout := self._timeout_for(group, given):  # Set late, so it does not limit start-up.
-            handle.set_timeout(timeout)
-        return handle, store
-
-    def _sign_in(self, store: Any, key: str) -> None:
-        try:
-            store.set(key, str(self._recorder.identity[0]))
-        except RuntimeError as error:
-            self._recorder.lose("a new default group", error, missed_calls=True)
-
-    def _ask(self, store: Any, keys: list[str], is_numbered_alike: bool) -> list[int] | None:
-        """Each member's rank in its first default group, as `_sign_in` put it in the store.
-
-        On gloo, every member has signed in by the time that the group exists.
-        """
-        try:
-            if is_numbered_alike and not store.check(keys):
-                return None
-            store.wait(keys, _TO_SIGN_IN)
-            return [int(store.get(key)) for key in keys]
-        except RuntimeError as error:
-            self._recorder.lose("a new default group", error, missed_calls=True)
-            return None
-
-    def _timeout_for(self, group: Group | None, given: dict[str, Any]) -> timedelta | None:
-        """Our timeout for the group, or None if the program has given it one."""
-        theirs = given.get("timeout")
-        if theirs is None or theirs == private.get(private.DEFAULT_TIMEOUT)(given["backend"]):
-            return self._timeout
-        if group and theirs < (self._timeout or timedelta.max):
-            self._own_timeouts[group.name] = theirs
-        return None
-
-    def _record(self, op: str, group: Group | None, create: Callable[[], Any]) -> Any:
-        if group is None:
-            return create()
-        place, continues = self._recorder.place(sys._getframe(), in_backward=False)
-        arguments = Arguments(op, group.name, bounded=self.may_time_out(group, place))
-        thread, source = self._recorder.threads.current(), (place.origin, place.via)
-        self._recorder.begin(arguments, place, source, continues, thread, blocks=True)
-        return self._recorder.until_done(thread, create)
-
-    def _declare(self, name: str, ranks: Sequence[int], parent: str, backend: str) -> Group | None:
-        """None while we do not know which processes these ranks are."""
-        if self._first_numbers is None:
-            return None
-        members = [self._first_numbers[rank] for rank in ranks]
-        digest = zlib.crc32(repr(members).encode())
-        group = Group(f"{self._generation}/{name}/{digest:x}", tuple(members), parent, str(backend))
-        self._recorder.write(group)
-        return group
+            cpython.stop_keeping_alive(handle)

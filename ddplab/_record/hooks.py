@@ -1,6 +1,12 @@
-"""Installs the hooks and the observers. Each part may fail alone, and the report then says so.
+"""Installs all the recorder's hooks in a rank.
 
-Hooks on models, optimizers and samplers. They only tell the observers what happens.
+The hooks on calls and on process groups are in calls.py and groups.py. The hooks in this file watch
+training: models, optimizers, data loading and samplers. They only tell the observers what happens,
+and the observers decide what to record.
+
+Most hooks depend on private parts of torch, which another version may lack. So each hook is
+installed separately. If one fails, the job still runs, and its report says what ddplab could not
+see.
 """
 
 import functools
@@ -28,18 +34,49 @@ from ddplab._record.observers.training import (
     ShardedBatches,
     UnwrappedParameters,
 )
-from ddplab._record.observers.value_names import Names
+from ddplab._record.observers.value_names import ValueNames
 from ddplab._record.patching import never_compile, patch
 from ddplab._record.recorder import Recorder
 from ddplab._record.startup.ddplab_imports import after_import
 from ddplab._trace.events import Activity
 
+OBSERVERS = (Activities, ValueNames, Replicas, Samplers, ShardedBatches, UnwrappedParameters)
 
-def watch_models(recorder: Recorder, groups: Groups) -> None:
+
+def install(recorder: Recorder, timeout: timedelta | None) -> Groups:
+    """Install the hooks. `timeout` applies to each process group that the program gives none."""
+    groups, waits = Groups(recorder, timeout), Waits(recorder)
+    for observer in OBSERVERS:
+        recorder.observers.add(observer(recorder))
+
+    # If a part cannot be installed, the report says "ddplab could not see", followed by its key.
+    parts: dict[str, Callable[[], None]] = {
+        "the creation of groups": groups.install,
+        "waits for asynchronous calls": waits.install,
+        "collectives": lambda: calls.install(recorder, groups, waits),
+        "waits for functional collectives": lambda: calls.install_functional(waits),
+        "DDP's models": lambda: _watch_models(recorder, groups),
+        "FSDP's batches": lambda: _watch_sharded_models(recorder),
+        "optimizers": lambda: _watch_optimizers(recorder),
+        "samplers": lambda: _watch_samplers(recorder),
+        "data loading and backward passes": lambda: _watch_activities(recorder),
+        "threads": lambda: recorder.threads.install(recorder.sources),
+    }
+    for what, part in parts.items():
+        try:
+            part()
+        except (AttributeError, ImportError, TypeError, RuntimeError) as error:
+            recorder.lose(what, error)
+    if hasattr(os, "register_at_fork"):  # A forked DataLoader worker must not record as the rank.
+        os.register_at_fork(after_in_child=recorder.stop)
+    return groups
+
+
+def _watch_models(recorder: Recorder, groups: Groups) -> None:
     @patch("torch.nn.parallel:DistributedDataParallel.__init__")
     def construct(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> None:
         original(model, *args, **kwargs)
-        if recorder.is_on and (group := groups.find(model.process_group)):
+        if recorder.is_on and (group := groups.describe(model.process_group)):
             groups.handles.used_by(model)
             recorder.observers.tell("on_model", model, group.name)
 
@@ -58,7 +95,7 @@ def watch_models(recorder: Recorder, groups: Groups) -> None:
         return original(*args)
 
 
-def watch_sharded_models(recorder: Recorder) -> None:
+def _watch_sharded_models(recorder: Recorder) -> None:
     def before_forward(original: Any, state: Any, module: Any, /, *inputs: Any) -> Any:
         if not torch.compiler.is_compiling() and recorder.is_on and torch.is_grad_enabled():
             recorder.observers.tell("on_sharded_forward", inputs)
@@ -70,14 +107,14 @@ def watch_sharded_models(recorder: Recorder) -> None:
         except AttributeError as error:
             recorder.lose("FSDP's batches", error)
 
-    after_import(private.FSDP_STATE.partition(":")[0], install)  # It is slow to import.
+    after_import(private.FSDP_STATE.partition(":")[0], install)  # FSDP is slow to import.
 
 
-def watch_activities(recorder: Recorder) -> None:
+def _watch_activities(recorder: Recorder) -> None:
     backward_pass = private.get(private.BACKWARD_PASS)
 
     def timed(what: Activity, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        # Checkpointing runs one backward pass inside another.
+        # Activation checkpointing runs one backward pass inside another. Only the outer one counts.
         if torch.compiler.is_compiling() or not recorder.is_on or backward_pass() != -1:
             return original(*args, **kwargs)
         recorder.observers.tell("on_start", what)
@@ -89,7 +126,7 @@ def watch_activities(recorder: Recorder) -> None:
     patch("torch.autograd:backward")(functools.partial(timed, "backward"))
 
 
-def watch_optimizers(recorder: Recorder) -> None:
+def _watch_optimizers(recorder: Recorder) -> None:
     def before_step(optimizer: Any, *_: Any) -> None:
         if not torch.compiler.is_compiling() and recorder.is_on and is_outermost(sys._getframe(1)):
             recorder.observers.tell("on_before_step", optimizer)
@@ -103,10 +140,11 @@ def watch_optimizers(recorder: Recorder) -> None:
 
 
 def is_outermost(wrapper: FrameType) -> bool:
-    """False if this step() runs inside another optimizer's, as it does under ZeRO.
+    """False if this step() runs inside another optimizer's, as under ZeroRedundancyOptimizer.
 
-    `wrapper` is the frame that torch puts round step(). PostLocalSGDOptimizer has no such frame,
-    so it is recognised by name. Its steps are never reported: its replicas are meant to differ.
+    `wrapper` is the frame of the function that torch wraps around every step().
+    PostLocalSGDOptimizer has no such wrapper, so we recognise it by name. Its steps are never
+    reported, because it lets the ranks' weights differ on purpose.
     """
     frame = wrapper.f_back
     while frame is not None:
@@ -116,7 +154,7 @@ def is_outermost(wrapper: FrameType) -> bool:
     return True
 
 
-def watch_samplers(recorder: Recorder) -> None:
+def _watch_samplers(recorder: Recorder) -> None:
     def end(token: object) -> Iterator[int]:
         recorder.observers.tell("on_pass_end", token)
         yield from ()
@@ -138,35 +176,3 @@ def watch_samplers(recorder: Recorder) -> None:
     def enter(original: Any, context: Any) -> Any:
         recorder.observers.tell("on_no_grad")
         return original(context)
-
-
-OBSERVERS = (Activities, Names, Replicas, Samplers, ShardedBatches, UnwrappedParameters)
-
-
-def install(recorder: Recorder, timeout: timedelta | None) -> Groups:
-    """Record from now on. `timeout` is for groups to which the program gives none."""
-    groups, waits = Groups(recorder, timeout), Waits(recorder)
-    for observer in OBSERVERS:
-        recorder.observers.add(observer(recorder))
-
-    # Each rests on private parts of torch or Python, which another version may not have.
-    parts: dict[str, Callable[[], None]] = {
-        "the creation of groups": groups.install,
-        "waits for asynchronous calls": waits.install,
-        "collectives": lambda: calls.install(recorder, groups, waits),
-        "waits for functional collectives": lambda: calls.install_functional(waits),
-        "DDP's models": lambda: watch_models(recorder, groups),
-        "FSDP's batches": lambda: watch_sharded_models(recorder),
-        "optimizers": lambda: watch_optimizers(recorder),
-        "samplers": lambda: watch_samplers(recorder),
-        "data loading and backward passes": lambda: watch_activities(recorder),
-        "threads": lambda: recorder.threads.install(recorder.sources),
-    }
-    for what, part in parts.items():
-        try:
-            part()
-        except (AttributeError, ImportError, TypeError, RuntimeError) as error:
-            recorder.lose(what, error)
-    if hasattr(os, "register_at_fork"):  # A DataLoader worker is not the rank.
-        os.register_at_fork(after_in_child=recorder.stop)
-    return groups

@@ -1,4 +1,10 @@
-"""How to read the arguments of each operator that torch.distributed dispatches."""
+"""Reads the arguments of a call, so that the calls of different ranks can be compared.
+
+Each function of torch.distributed ends in an operator of "c10d", torch's C++ library for
+communication. For example, `dist.all_reduce(tensor)` calls `c10d::allreduce_([tensor], group,
+...)`. The operators name their arguments in different ways, so `OPERATORS` says which one holds
+what.
+"""
 
 import inspect
 from types import FrameType
@@ -9,15 +15,15 @@ import torch.distributed as dist
 
 from ddplab._trace.events import Group
 
-_ALL_REDUCE, _KIND = inspect.unwrap(dist.all_reduce).__code__, dist.ReduceOp.RedOpType
-_NO_TIMEOUT_MS = 30 * 60 * 1000  # what torch passes where the program gave none
+_ALL_REDUCE, _REDUCE_OP = inspect.unwrap(dist.all_reduce).__code__, dist.ReduceOp.RedOpType
+_NO_TIMEOUT_MS = 30 * 60 * 1000  # torch passes this default if the program gave no timeout.
 
 
 class Operator(NamedTuple):
     op: str  # the name in torch.distributed
     tensor: str | None = None  # the argument whose shape the ranks must agree on
-    sends: str | None = None  # the argument that holds a piece for each member
-    expects: str | None = None  # the argument that takes a piece from each member
+    sends: str | None = None  # the argument that holds a piece to send to each rank
+    expects: str | None = None  # the argument that receives a piece from each rank
 
 
 # The keys and argument names are those of torch's "c10d::" operators, which are private.
@@ -44,18 +50,20 @@ OPERATORS = {
     "recv_": Operator("recv", "tensors"),
     "recv_any_source_": Operator("recv", "tensors"),
 }
-LOCAL = ("check_for_nan",)  # They involve no other rank.
+LOCAL = ("check_for_nan",)  # These operators involve no other rank, so they are not recorded.
 
-# For these gloo takes the address of a tensor and ignores its strides. Others copy, or refuse.
-IN_PLACE = ("all_reduce", "broadcast", "reduce", "scatter")
-# These mix what the ranks give, so it matters that all give the same thing in the same turn.
-MIXING = ("all_reduce", "all_gather", "all_gather_into_tensor", "reduce_scatter_tensor")
+# In these collectives, the gloo backend uses a tensor's memory directly and ignores its strides. So
+# a view with gaps, such as one column of a matrix, silently gives wrong results.
+_IGNORE_STRIDES = ("all_reduce", "broadcast", "reduce", "scatter")
+# These collectives combine a value from every rank. If rank 0 passes its loss while rank 1 passes
+# its accuracy, the call succeeds and the result is nonsense.
+COMBINING = ("all_reduce", "all_gather", "all_gather_into_tensor", "reduce_scatter_tensor")
 
-REDUCE_OPS = {op.value: name for name, op in _KIND.__members__.items()}
+REDUCE_OPS = {op.value: name for name, op in _REDUCE_OP.__members__.items()}
 
 
 class Arguments(NamedTuple):
-    """A call's arguments as they come, cheap to hash. `Call` is made from them once."""
+    """A call's arguments in a form that is cheap to hash. The fields are those of `events.Call`."""
 
     op: str
     group: str
@@ -73,7 +81,8 @@ class Arguments(NamedTuple):
 def arguments_of(
     operator: Operator, given: dict[str, Any], group: Group, caller: FrameType | None
 ) -> Arguments:
-    dtype, shape = dtype_and_shape(given[operator.tensor]) if operator.tensor else (None, ())
+    """`given` holds the operator's arguments by name. `caller` is the frame that called it."""
+    dtype, shape = _dtype_and_shape(given[operator.tensor]) if operator.tensor else (None, ())
     peer = given.get("root_rank", given.get("dst", given.get("src")))
     reduce = given.get("reduce_op")
     members = len(group.ranks)
@@ -83,26 +92,31 @@ def arguments_of(
         dtype,
         shape,
         group.ranks[peer] if peer is not None and 0 <= peer < members else peer,
-        None if reduce is None else _op_of(reduce, caller),
+        None if reduce is None else _reduce_op_number(reduce, caller),
         given.get("tag", 0),
-        pieces(given, operator.sends, members),
-        pieces(given, operator.expects, members),
+        _pieces(given, operator.sends, members),
+        _pieces(given, operator.expects, members),
         0 < given.get("timeout", 0) < _NO_TIMEOUT_MS,
-        operator.op in IN_PLACE and any(map(has_gaps, given[operator.tensor or ""])),
+        operator.op in _IGNORE_STRIDES and any(map(_has_gaps, given[operator.tensor or ""])),
     )
 
 
-def _op_of(boxed: Any, caller: FrameType | None) -> int:
-    """The number of the reduce op. Unboxing is slow, so we first try `dist.all_reduce`'s frame."""
-    if caller and caller.f_code is _ALL_REDUCE and type(op := caller.f_locals["op"]) is _KIND:
+def _reduce_op_number(boxed: Any, caller: FrameType | None) -> int:
+    """The number of the reduce op, such as SUM or MAX.
+
+    The operator gets the op inside a C++ wrapper, `boxed`, which is slow to read. So if the caller
+    is `dist.all_reduce`, we read that function's `op` argument instead.
+    """
+    if caller and caller.f_code is _ALL_REDUCE and type(op := caller.f_locals["op"]) is _REDUCE_OP:
         return int(op.value)
     try:
         return int(boxed.op())
-    except AttributeError:  # Torch 2.9 cannot say, so only all_reduce's ops are compared there.
-        return int(_KIND.__members__["SUM"].value)
+    except AttributeError:  # torch 2.9 cannot read the wrapper, so we assume SUM on every rank.
+        return int(_REDUCE_OP.__members__["SUM"].value)
 
 
-def dtype_and_shape(value: torch.Tensor | list[torch.Tensor]) -> tuple[Any, tuple[int, ...]]:
+def _dtype_and_shape(value: torch.Tensor | list[torch.Tensor]) -> tuple[Any, tuple[int, ...]]:
+    """A list of several tensors counts as one flat tensor."""
     if not isinstance(value, list):
         return value.dtype, value.shape
     if len(value) == 1:
@@ -110,8 +124,8 @@ def dtype_and_shape(value: torch.Tensor | list[torch.Tensor]) -> tuple[Any, tupl
     return (value[0].dtype, (sum(t.numel() for t in value),)) if value else (None, ())
 
 
-def pieces(given: dict[str, Any], name: str | None, members: int) -> tuple[int, ...]:
-    """How many elements the argument `name` holds for each member of the group."""
+def _pieces(given: dict[str, Any], name: str | None, members: int) -> tuple[int, ...]:
+    """How many elements the argument `name` holds for each rank of the group."""
     if name is None:
         return ()
     value = given[name]
@@ -124,8 +138,8 @@ def pieces(given: dict[str, Any], name: str | None, members: int) -> tuple[int, 
     return tuple(count * value.shape[1:].numel() for count in rows)
 
 
-def has_gaps(tensor: torch.Tensor) -> bool:
-    """Whether its elements fail to fill one stretch of memory, in whatever order."""
+def _has_gaps(tensor: torch.Tensor) -> bool:
+    """Whether there is unused memory between the elements, as in `x[:, 0]` but not in `x.T`."""
     if tensor.layout != torch.strided or tensor.is_contiguous():
         return False
     by_stride = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)

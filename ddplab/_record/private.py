@@ -1,7 +1,9 @@
-"""The private names of torch and Python on which ddplab rests. A test resolves each of them.
+"""The private names of torch and Python that ddplab depends on, as "module:attribute".
 
-Those of torch's operators are in `operators`, and those of functions that we only know by their
-frames are in `origins`.
+Any release may rename one of them. A test looks up every name in this file, so a new version of
+torch fails there, with the missing name. Two more sorts of private name are listed elsewhere: the
+operators in operators.py, and the functions that we recognise on the stack, mostly in
+call_sites.py.
 """
 
 import functools
@@ -11,26 +13,28 @@ from typing import Any
 _C10D = "torch.distributed.distributed_c10d:"
 _DDP = "torch.nn.parallel:DistributedDataParallel."
 
-# Groups. init_process_group and new_group both end in the first, however they were imported.
+# Process groups. Both init_process_group and new_group call CREATE_GROUP, so a patch there works
+# even for a script that has imported those two functions by name.
 CREATE_GROUP = _C10D + "_new_process_group_helper"
 DEFAULT_TIMEOUT = _C10D + "_get_default_timeout"
 WORLD = _C10D + "_world"
-CREATE_STORE = "torch.distributed.rendezvous:_create_c10d_store"  # behind env:// and tcp://
+CREATE_STORE = "torch.distributed.rendezvous:_create_c10d_store"  # used for env:// and tcp://
 
-# Calls, and waits for them
+# Collectives, and waiting for them
 DISPATCH_KEY = "torch._C:DispatchKey"
 KEYS_AFTER = "torch._C:_dispatch_keyset_full_after"
 SCHEMA = "torch._C:_get_schema"
 ALL_OPERATORS = "torch._C:_dispatch_get_all_op_names"
-BACKWARD_PASS = "torch._C:_current_graph_task_id"
+BACKWARD_PASS = "torch._C:_current_graph_task_id"  # It returns -1 outside backward().
 AFTER_BACKWARD = "torch.autograd:Variable._execution_engine.queue_callback"
 WAIT_TENSOR = "torch:ops._c10d_functional.wait_tensor.default"
-FUTURE = "torch._C:Future"  # the base of torch.futures.Future, and what a Work gives
-FAKE_WORK = "torch._C:_distributed_c10d.FakeWork"  # It has a wait() of its own.
+FUTURE = "torch._C:Future"  # Work.get_future() returns this base class of torch.futures.Future.
+FAKE_WORK = "torch._C:_distributed_c10d.FakeWork"  # It overrides Work.wait().
 SOURCE_RANK = "torch.distributed:Work._source_rank"
 BROADCAST_BUFFERS = "torch.distributed:_broadcast_coalesced"
 
-# Training. A wrapper round DDP's forward() itself would stand in torch.compile's way.
+# Training. We patch the methods that run before and after DDP's forward pass, because a wrapper
+# around forward() itself would get in the way of torch.compile.
 BEFORE_FORWARD = _DDP + "_pre_forward"
 AFTER_FORWARD = _DDP + "_post_forward"
 FSDP_STATE = "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState"
@@ -43,11 +47,11 @@ FRAME_ACTION = "torch._C:_dynamo.eval_frame._FrameAction"
 FRAME_STRATEGY = "torch._C:_dynamo.eval_frame._FrameExecStrategy"
 SET_FRAME_STRATEGY = "torch._C:_dynamo.eval_frame.set_code_exec_strategy"
 
-# Files that torch writes from C++. The first is behind torch.save and torch.export.save.
+# Files that torch writes from C++. torch.save and torch.export.save both use OPEN_ARCHIVE.
 OPEN_ARCHIVE = "torch._C:PyTorchFileWriter.__init__"
 SAVE_SCRIPT_MODULE = "torch._C:ScriptModule.save"
 
-# Pretend GPUs
+# Simulated GPUs
 BACKEND_OF = "torch.distributed:ProcessGroup._get_backend"
 PARSE_DEVICE = "torch._C:_nn._parse_to"
 MODES = "torch.overrides:_get_current_function_mode_stack"
@@ -66,7 +70,7 @@ RESTORE_FLAGS = "torch._utils:set_tensor_metadata"
 HAS_NO_AMP = "torch.cuda.amp.common:amp_definitely_not_available"
 
 # Python
-RUN_THREAD = "threading:Thread._bootstrap_inner"  # start() returns only once this has begun
+RUN_THREAD = "threading:Thread._bootstrap_inner"  # Thread.start() waits until this is running.
 JOIN_THREADS = "threading:_shutdown"
 RUN_EXIT_HANDLERS = "atexit:_run_exitfuncs"
 RUN_MODULE = "runpy:_run_module_as_main"

@@ -1,4 +1,7 @@
-"""The user's source code: which files are theirs, and how their frames read."""
+"""Tells the user's source files from those of libraries, and reduces a stack to the user's lines.
+
+A report should point at `loss.backward()` in train.py, and not at the frames of torch below it.
+"""
 
 import linecache
 import sys
@@ -12,15 +15,15 @@ from ddplab._trace.user_files import is_user_file
 
 @dataclass
 class Sources:
-    """What the launching process knows of the source, and a rank could not find out."""
+    """What a rank needs to know about the user's files. The launching process fills it in."""
 
-    cells: dict[str, list[str]] = field(default_factory=dict)  # the lines of files not on disk
-    names: dict[str, str] = field(default_factory=dict)  # "In[3]" for a cell's made-up path
-    own: tuple[str, ...] = ()  # paths that are the user's even if they are installed
-    libraries: tuple[str, ...] = ()  # paths that are not, although they are not installed
+    cells: dict[str, list[str]] = field(default_factory=dict)  # the lines of each notebook cell
+    names: dict[str, str] = field(default_factory=dict)  # a name like "In[3]" for a cell's path
+    own: tuple[str, ...] = ()  # These paths count as the user's code, even in site-packages.
+    libraries: tuple[str, ...] = ()  # These paths count as libraries, even outside site-packages.
 
     def install(self) -> None:
-        """Let tracebacks, warnings and `inspect` find the cells."""
+        """Let tracebacks, warnings and `inspect` find notebook cells, which are not on disk."""
         for file, lines in self.cells.items():
             linecache.cache[file] = (sum(map(len, lines)), None, lines, file)
 
@@ -28,7 +31,7 @@ class Sources:
         return is_user_file(file, self.own, self.libraries)
 
     def stack(self, places: Iterable[tuple[str, int, str]]) -> Stack:
-        """The user's frames among (file, line, function)."""
+        """Turn (file, line, function) triples into a `Stack` of only the user's frames."""
         return tuple(
             Frame(
                 printable(self.names.get(file, file)),
@@ -55,5 +58,5 @@ class Sources:
 
 
 def printable(text: str) -> str:
-    """Without the lone surrogates of undecodable file names, which JSON cannot hold."""
+    """Escape the characters that JSON cannot hold, which come from undecodable file names."""
     return text.encode(errors="backslashreplace").decode()

@@ -1,53 +1,103 @@
-"""Recording under another launcher. A process gets its file when it makes a default group.
+"""Records a job under `ddplab record`, where torchrun or the script itself starts the ranks.
 
-Writes how a recorded process ends, whichever of Python's ways out it takes.
+`install` runs in every Python process of the job, once that process has imported torch. A process
+becomes a rank, and gets a file, when it calls `init_process_group`.
+
+No ddplab process is there to collect the exit status, so each rank writes down how it ends:
+
+    The program...                     The recording says...
+    reaches its last line              finished
+    raises an exception                failed, with that exception
+    calls sys.exit, exit or os._exit   finished or failed, according to the status
+    runs `raise SystemExit(status)`    that the exit status is unknown
+
+Python has no hook for the last case. We can see that the program did not reach its last line, but
+not whether the status was 0, so we claim neither success nor failure.
 """
 
 import atexit
-import ctypes
-import gc
 import os
 import sys
+import threading
 import time
+import traceback
 import uuid
+import weakref
+from collections.abc import Callable
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from msgspec.structs import replace
 
-from ddplab._record import hooks
+from ddplab._record import cpython, hooks
 from ddplab._record.patching import patch
 from ddplab._record.recorder import Recorder
 from ddplab._record.sources import Sources
-from ddplab._trace.events import Error, Finished, Header, Raised, Stack, Started
+from ddplab._trace.events import Error, Finished, Header, Raised, Started
 from ddplab._trace.files import FORMAT, RECORDING_SUFFIX, STOPPED
 
 
-class Ending:
+def install(sys_exit: str = "sys:exit") -> None:
+    """`sys_exit` names the function to patch in order to see the calls of `sys.exit`."""
+    folder = Path(os.environ["DDPLAB_RECORD"])
+    libraries = tuple(filter(None, os.environ.get("DDPLAB_LIBRARIES", "").split(os.pathsep)))
+    sources = Sources(own=(os.environ["DDPLAB_PROGRAM"],), libraries=libraries)
+    recorder = Recorder(sources, is_standalone=True)
+    exit_hooks = _ExitHooks(recorder)
+
+    def become_rank(rank: int, world_size: int, store: Any) -> None:
+        exit_hooks.find_program()
+        try:
+            # The store is the key-value server through which the ranks find each other. The first
+            # rank to get here puts a random name for the job there. A store may outlive a restart,
+            # so each rank also counts its starts in the store, which tells the attempts apart.
+            job = store.compare_set("ddplab/job", "", uuid.uuid4().hex[:8]).decode()
+            attempt = f"{job}-{store.add(f'ddplab/{rank}', 1)}"
+            restart = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+            header = Header(FORMAT, rank, world_size, attempt, restart, time.time())
+            folder.mkdir(parents=True, exist_ok=True)
+            path = folder / f"{attempt}-rank{rank}{RECORDING_SUFFIX}"
+            recorder.open(path, rank, world_size, header, Started(header.time))
+        except (OSError, RuntimeError) as error:  # Some kinds of store lack these operations.
+            print(STOPPED, error, file=sys.stderr)
+
+    hooks.install(recorder, timeout=None).on_new_rank = become_rank
+    exit_hooks.install(sys_exit)
+
+
+class _ExitHooks:
+    """Writes a recording's last events: `Raised` if the program has failed, and `Finished`."""
+
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._has_raised = False
-        self._last_exit: tuple[int, Stack] = 0, ()  # the exception's id, and where it was raised
+        self._program: FrameType | None = None  # the outermost frame of the main thread
+        self._exit_calls: weakref.WeakSet[_ExitCall] = weakref.WeakSet()
+        self._knows_status = False  # True once we have seen how the program ended
+        self._has_failed = False
 
-    def install(self) -> None:
+    def find_program(self) -> None:
+        self._program = _outermost_frame()
+
+    def install(self, sys_exit: str) -> None:
         @patch("sys:excepthook")
         def excepthook(original: Any, /, *args: Any) -> None:
-            self._if_uncaught()
+            self._write_uncaught_exception()
             original(*args)
 
-        @patch("sys:exit")
-        def exit_in_order(original: Any, /, *args: Any) -> None:
+        @patch(sys_exit, "builtins:exit", "builtins:quit")
+        def exit_by_exception(original: Any, /, *args: Any, **kwargs: Any) -> None:
             try:
-                original(*args)
-            except SystemExit as error:  # Python 3.11 makes the object only if it is caught.
-                self._last_exit = id(error), self._recorder.here().stack
+                original(*args, **kwargs)
+            except SystemExit as error:
+                if self._recorder.is_on:
+                    vars(error)[_EXIT_CALL] = self._note_exit_call(error)
                 raise
 
         @patch("os:_exit")
         def exit_at_once(original: Any, status: int) -> None:
-            if status and not self._has_raised:
-                stack = self._recorder.here().stack
-                self._recorder.write(Raised(time.time(), Error("SystemExit", str(status), stack)))
+            if status:
+                self._write_status(Error("SystemExit", str(status), self._recorder.here().stack))
             self._finish()
             original(status)
 
@@ -57,36 +107,34 @@ class Ending:
                 original(child)
             except SystemExit as error:
                 if error.code:  # torch's spawn turns the real exception into exit status 1.
-                    self._raised(error.__context__ or error)
+                    self._write_exception(error.__context__ or error)
                 raise
             except BaseException as error:
-                self._raised(error)
+                self._write_exception(error)
                 raise
             finally:
-                self._finish()  # A forked child runs no exit handlers.
+                self._finish()  # A forked child does not run our exit handler.
 
-        self._watch_system_exit()
         atexit.register(self._at_exit)
 
-    def _watch_system_exit(self) -> None:
-        """Python has no hook for an uncaught SystemExit, and exit handlers are not told of it.
+    def _note_exit_call(self, error: SystemExit) -> "_ExitCall":
+        failure = None
+        if not (error.code is None or (isinstance(error.code, int) and error.code == 0)):
+            failure = replace(
+                self._recorder.sources.error(error), stack=self._recorder.here().stack
+            )
+        call = _ExitCall(failure, on_freed=self._write_if_uncaught)
+        self._exit_calls.add(call)
+        return call
 
-        But the interpreter reads the exception's `code` when no Python frame is left, and that
-        happens at no other time. So we put a property in place of that attribute.
-        """
-        attribute = vars(SystemExit)["code"]
+    def _write_if_uncaught(self, call: "_ExitCall") -> None:
+        if self._recorder.is_on and self._program_is_over() and call.has_ended(self._program):
+            self._write_status(call.failure)
 
-        def code(error: SystemExit) -> Any:
-            status = attribute.__get__(error)
-            if sys._getframe().f_back is None and status not in (None, 0):
-                self._raised(error)
-            return status
+    def _program_is_over(self) -> bool:
+        return _outermost_frame() is not self._program
 
-        (attributes,) = gc.get_referents(vars(SystemExit))  # the dict behind the read-only view
-        attributes["code"] = property(code, attribute.__set__, attribute.__delete__)
-        ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))
-
-    def _if_uncaught(self) -> None:
+    def _write_uncaught_exception(self) -> None:
         """Record the last exception only if it reached the outermost frame.
 
         A program may call `sys.excepthook` itself and carry on, and pytest sets `sys.last_value`
@@ -94,46 +142,75 @@ class Ending:
         """
         error = getattr(sys, "last_value", None)
         if error and error.__traceback__ and error.__traceback__.tb_frame.f_back is None:
-            self._raised(error)
+            self._write_exception(error)
 
-    def _raised(self, error: BaseException) -> None:
+    def _write_exception(self, error: BaseException) -> None:
         if isinstance(error, KeyboardInterrupt):
-            self._recorder.stop()  # The recording shows where it stood, and no ending.
-        elif not self._has_raised and self._recorder.is_on:
-            self._has_raised = True
-            told = self._recorder.sources.error(error)
-            if isinstance(error, SystemExit) and id(error) == self._last_exit[0]:
-                told = replace(told, stack=self._last_exit[1])
-            self._recorder.write(Raised(time.time(), told))
+            self._recorder.stop()  # After Ctrl-C, the recording still shows where the rank waited.
+        elif self._recorder.is_on:
+            call = vars(error).get(_EXIT_CALL)
+            self._write_status((call and call.failure) or self._recorder.sources.error(error))
+
+    def _write_status(self, failure: Error | None) -> None:
+        """Note how the program has ended. Only the first failure is written."""
+        if self._recorder.is_on:
+            self._knows_status = True
+            if failure and not self._has_failed:
+                self._has_failed = True
+                self._recorder.write(Raised(time.time(), failure))
 
     def _at_exit(self) -> None:
-        self._if_uncaught()  # if the program has its own hook
+        self._write_uncaught_exception()  # The program may have replaced our sys.excepthook.
+        for call in list(self._exit_calls):
+            self._write_if_uncaught(call)
+        if self._recorder.is_on and not self._knows_status and self._has_ended_early():
+            reason = "Python hides the status of `raise SystemExit`. Call `sys.exit` instead"
+            self._recorder.lose("the exit status", LookupError(reason))
+            self._recorder.stop()  # Without `Finished`, no report calls this run a success.
         self._finish()
+        self._program = None  # The frame would keep the program's variables alive.
+
+    def _has_ended_early(self) -> bool:
+        program = self._program
+        return program is not None and self._program_is_over() and not cpython.has_returned(program)
 
     def _finish(self) -> None:
         self._recorder.write(Finished(time.time()))
         self._recorder.stop()
 
 
-def install() -> None:
-    folder = Path(os.environ["DDPLAB_RECORD"])
-    libraries = tuple(filter(None, os.environ.get("DDPLAB_LIBRARIES", "").split(os.pathsep)))
-    sources = Sources(own=(os.environ["DDPLAB_PROGRAM"],), libraries=libraries)
-    recorder = Recorder(sources, is_standalone=True)
+_EXIT_CALL = "ddplab_exit_call"  # the attribute of a SystemExit that holds its `_ExitCall`
 
-    def become_rank(rank: int, world_size: int, store: Any) -> None:
-        try:
-            # Ranks that share a store are one job. A store may outlive a restart, so each rank
-            # also counts its own starts in it, which tells the attempts apart.
-            job = store.compare_set("ddplab/job", "", uuid.uuid4().hex[:8]).decode()
-            attempt = f"{job}-{store.add(f'ddplab/{rank}', 1)}"
-            restart = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
-            header = Header(FORMAT, rank, world_size, attempt, restart, time.time())
-            folder.mkdir(parents=True, exist_ok=True)
-            path = folder / f"{attempt}-rank{rank}{RECORDING_SUFFIX}"
-            recorder.open(path, rank, world_size, header, Started(header.time))
-        except (OSError, RuntimeError) as error:  # Not every kind of store can count.
-            print(STOPPED, error, file=sys.stderr)
 
-    hooks.install(recorder, timeout=None).on_new_rank = become_rank
-    Ending(recorder).install()
+class _ExitCall:
+    """A call of `sys.exit`. The program may still catch the SystemExit, and carry on.
+
+    Only the exception refers to this object. So the frames that we hold here are freed together
+    with the exception, and that is also the moment at which we check whether anything caught it.
+    """
+
+    def __init__(self, failure: Error | None, on_freed: Callable[["_ExitCall"], None]) -> None:
+        self.failure = failure  # None for exit status 0
+        self._on_freed = on_freed
+        # Frames 0 to 2 are this method, `_note_exit_call` and our replacement for sys.exit.
+        self._callers = [(f, f.f_lasti) for f, _ in traceback.walk_stack(sys._getframe(3))]
+
+    def has_ended(self, program: FrameType | None) -> bool:
+        """Whether the SystemExit passed through every caller, up to the finished `program`."""
+        return self._callers[-1][0] is program and all(
+            cpython.has_let_exception_through(frame, offset) for frame, offset in self._callers
+        )
+
+    def __del__(self) -> None:
+        self._on_freed(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Frames cannot be pickled, so a pickled or copied SystemExit gets None instead."""
+        return type(None), ()
+
+
+def _outermost_frame() -> FrameType | None:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame and frame.f_back:
+        frame = frame.f_back
+    return frame

@@ -1,3 +1,5 @@
+"""`ddplab explain` on the recording of a real torchrun job, also with damaged or missing files."""
+
 import json
 import re
 import shutil
@@ -27,7 +29,7 @@ TORCHRUN = ["-m", "torch.distributed.run"]
 
 @pytest.fixture(scope="module")
 def recording(tmp_path_factory):
-    """Two torchrun agents, as on two nodes. Yields the folder, and what was said while it hung."""
+    """Record a job that hangs on two torchrun nodes. Returns its folder, and the live diagnosis."""
     folder = tmp_path_factory.mktemp("job")
     write(folder / "train.py", HANGS)
     options = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
@@ -110,7 +112,7 @@ def test_a_clock_that_is_an_hour_off(files, recording):
 
 
 def test_calls_that_all_returned_as_nccls_do(files):
-    for file in files:  # A model of NCCL: the same recording, in which the last call returned.
+    for file in files:  # On NCCL, a call returns even if it can never finish. Imitate that.
         file.write_text(file.read_text() + json.dumps(["done", 2e9, 0]) + "\n")
     run = ddplab.explain(files[0].parent)
     assert (run.status, run.findings[0].kind) == ("unknown", "only-some-ranks")

@@ -11,6 +11,7 @@ from ddplab._record import calls, checksums, hooks, operators, private
 from ddplab._record.observers import Observer
 from ddplab._record.observers.lines import Lines
 from ddplab._trace.events import Step
+from ddplab.course.helpers import on_loopback
 from tests.helpers import python, record, write
 
 
@@ -32,7 +33,7 @@ def train(rank):
 
 
 def train_in_other_ways(rank):
-    """For the events that plain DDP does not cause."""
+    """Causes the observer events in RARE, which plain DDP training does not cause."""
     from torch.distributed.fsdp import fully_shard
 
     torch.utils.data.Subset(range(2), [0])
@@ -86,7 +87,7 @@ def test_a_call_that_cannot_be_written_down_is_made_and_accuses_nobody(undisturb
 
 
 def test_no_checksum_is_taken_while_a_graph_is_captured():
-    """A pretence: torch is told to say that it captures. test_gpu.py captures a real graph."""
+    """We only make torch claim that it is capturing. test_gpu.py captures a real CUDA graph."""
 
     def program(rank):
         taken, of_tensor = [], checksums.of_tensor
@@ -153,7 +154,7 @@ def test_an_unknown_operator_works_and_warns(tmp_path):
 
 
 def test_a_destroyed_group_closes_at_once(tmp_path):
-    """Rank 1 stays until rank 0 has its error, which a timeout would word otherwise."""
+    """Rank 1 stays alive until rank 0 has its error, so only the closed group can cause that."""
     source = """
         import datetime
         init(timeout=datetime.timedelta(seconds=60))
@@ -176,7 +177,13 @@ def test_a_destroyed_group_closes_at_once(tmp_path):
 @pytest.mark.parametrize(
     ("ending", "status", "said"),
     [
-        ("raise SystemExit(3)", 3, "rank 0 exited with status 3"),
+        ("pass", 0, None),
+        ("sys.exit(0)", 0, None),
+        ("exit()", 0, None),
+        ("exit(3)", 3, "rank 0 exited with status 3 (line 8)"),
+        ("try: sys.exit()\nfinally: dist.destroy_process_group()", 0, None),
+        ("try: sys.exit()\nexcept SystemExit as stop:\n    kept = stop\n    raise stop", 0, None),
+        ("import atexit; atexit.register(os._exit, 4); sys.exit()", 4, "rank 0 exited with status"),
         ("sys.exit('no data')", 1, "rank 0 exited with status 1 (line 8): no data"),
         ("sys.exit(-1)", 255, "rank 0 exited with status 255 (line 8)."),
         ("os._exit(4)", 4, "rank 0 exited with status 4 (line 8)"),
@@ -190,3 +197,39 @@ def test_the_recording_has_the_real_exit_status(tmp_path, ending, status, said):
     run = ddplab.explain(tmp_path / "out")
     assert (done.returncode, run.status) == (status, "failed" if said else "ok"), str(run)
     assert run.findings[0].message.startswith(said) if said else not run.findings
+    assert not run.notes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "raise SystemExit(3)",
+        "try: sys.exit(0)\nexcept SystemExit: pass\nraise SystemExit(3)",
+        "try: sys.exit(0)\nexcept SystemExit: raise SystemExit(3)",
+    ],
+)
+def test_an_exit_status_that_python_hides_is_not_called_a_success(tmp_path, ending):
+    (done,) = record(tmp_path, f"init()\ndist.barrier()\n{ending}")
+    run = ddplab.explain(tmp_path / "out")
+    assert (done.returncode, run.status) == (3, "unknown"), str(run)
+    assert "could not see the exit status on rank 0" in run.notes[0]
+    assert "Call `sys.exit` instead" in done.stderr
+
+
+@pytest.mark.slow
+def test_sys_exit_may_be_imported_before_torch_and_raises_an_ordinary_exception(tmp_path):
+    source = """
+        from sys import exit
+        import pickle, torch.distributed as dist
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        try:
+            exit(2)
+        except SystemExit as stop:
+            assert type(stop) is SystemExit and pickle.loads(pickle.dumps(stop)).code == 2
+        exit(0)
+    """
+    write(tmp_path / "job.py", source)
+    command = ["-m", "ddplab", "record", "out", "-m", "job"]
+    done = python(*command, cwd=tmp_path, env=on_loopback())
+    assert (done.returncode, ddplab.explain(tmp_path / "out").status) == (0, "ok"), done.stderr

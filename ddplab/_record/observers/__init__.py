@@ -1,46 +1,51 @@
-"""Observers note facts beside the calls. One that raises is switched off, and the job goes on."""
+"""Observers record facts other than calls, such as checksums of the weights or a sampler's epoch.
+
+A hook announces what happens with, for example, `observers.tell("on_step", optimizer)`. That calls
+`on_step` of every observer that overrides it. An observer that raises an exception is switched off,
+so a bug in ddplab cannot end the user's job.
+"""
 
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
-from ddplab._record.call_sites import Place
+from ddplab._record.call_sites import CallSite
 from ddplab._record.operators import Arguments
 from ddplab._trace.events import Activity, Stack
 
 
 class Made(NamedTuple):
-    """A call that has been written down."""
+    """A call that has just been recorded, as observers see it."""
 
     number: int
     op: str
     group: str
     given: Arguments
-    tensors: Any  # its first argument
-    place: Place
+    tensors: Any  # the operator's first argument, which is a tensor or a list of them
+    place: CallSite
     frame: FrameType | None
     in_backward: bool
 
 
 class Observer:
-    """Override what you need, and list the class in `hooks`."""
+    """To add an observer, override the methods that you need and list it in `hooks.OBSERVERS`."""
 
-    sees = ""  # what the report says was lost if this observer fails, such as "training steps"
+    sees = ""  # If this observer fails, the report says "ddplab could not see", and then this text.
 
     def on_pause(self) -> None:
         """The main thread is about to make a call, to wait for one, or to end."""
 
     def on_before_call(self, op: str, stack: Stack) -> None:
-        """A call is about to be written down."""
+        """A call is about to be recorded."""
 
     def on_call(self, call: Made) -> None:
-        """The call is about to start."""
+        """A call has been recorded, and is about to start."""
 
     def on_result(self, call: Made) -> None:
         """A blocking call has ended."""
 
     def on_waited(self, call: int) -> None:
-        """A wait for the handle of this call has ended."""
+        """`wait()` has returned for the asynchronous call with this number."""
 
     def on_model(self, model: Any, group: str) -> None:
         """A model has been wrapped in DDP."""
@@ -52,7 +57,7 @@ class Observer:
         """A model under FSDP is called, with gradients on."""
 
     def on_any_forward(self, inputs: object) -> None:
-        """A module is called, after an observer has asked to hear of that once."""
+        """Any module is called. This is sent only while `UnwrappedParameters` waits for a batch."""
 
     def on_start(self, what: Activity) -> None:
         """The rank starts to load a batch, to run a DDP model, or to run a backward pass."""
@@ -61,19 +66,19 @@ class Observer:
         """The activity that `on_start` announced has ended."""
 
     def on_before_step(self, optimizer: Any) -> None:
-        """The outermost `optimizer.step()` begins."""
+        """`optimizer.step()` begins. A step inside another optimizer's step does not count."""
 
     def on_step(self, optimizer: Any) -> None:
-        """The outermost `optimizer.step()` has ended."""
+        """`optimizer.step()` has ended. A step inside another optimizer's step does not count."""
 
     def on_subset(self, subset: Any) -> None:
         """A Subset of a dataset has been made, as by `random_split`."""
 
     def on_pass(self, sampler: Any, indices: list[int], token: object) -> None:
-        """A DistributedSampler starts to give out these indices."""
+        """A DistributedSampler starts an epoch with these indices. `token` identifies this pass."""
 
     def on_pass_end(self, token: object) -> None:
-        """It has given out the last of them."""
+        """The sampler has given out the last index of the pass that `token` identifies."""
 
     def on_no_grad(self) -> None:
         """The program enters `no_grad` or `inference_mode`."""

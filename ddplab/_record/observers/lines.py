@@ -1,8 +1,11 @@
-"""Which of the user's lines the main thread runs, so that a report can say where ranks parted.
+"""Records which of the user's lines the main thread runs, with `sys.settrace`.
 
-Python calls `on_call` for every function and `on_line` for each line of the user's, so both do as
-little as they can. A loop runs the same lines between two calls again and again, and such a
-stretch is written out only once.
+If only rank 0 reaches a barrier, a report can then show the `if` at which the ranks took different
+paths. The lines that run between two calls into torch.distributed are a "stretch". A training loop
+runs the same stretch again and again, so each distinct stretch is written only once.
+
+Python runs our trace functions for every function and for each of the user's lines, so they do as
+little as they can.
 """
 
 import functools
@@ -23,7 +26,7 @@ from ddplab._trace import events as ev
 # Tracing a line costs more than running a simple one. After this many lines without a call to
 # torch.distributed, tracing is off until the next such call.
 _LONGEST_STRETCH = 50_000
-_MOST_ENTRIES = 10_000_000  # in all distinct stretches
+_MOST_ENTRIES = 10_000_000  # Tracing stops for good once the distinct stretches are this long.
 
 
 class Lines(Observer):
@@ -32,26 +35,26 @@ class Lines(Observer):
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._is_users = functools.cache(recorder.sources.is_users)
-        self._entries: list[int] = []
+        self._entries: list[int] = []  # the current stretch, encoded as `events.Stretch` is
         self._stretches: dict[bytes, int] = {}
         self._room = _MOST_ENTRIES
-        self._marks: dict[int, int] = {}  # by the id() of a code object
-        self._codes: list[CodeType] = []  # kept alive, so that their ids are not reused
-        self._written = 0  # how many of the codes are in the rank's file
+        self._marks: dict[int, int] = {}  # each function's entry, by the id() of its code
+        self._codes: list[CodeType] = []  # Holding these keeps their ids from being reused.
+        self._written = 0  # how many of `_codes` have been written to the rank's file
         self._files: set[str] = set()
-        self._is_looking_away = False
+        self._is_paused = False  # True after a stretch has reached _LONGEST_STRETCH
         self._error: Exception | None = None
         self._on_call, self._on_line = self._tracers()
 
     def follow(self) -> None:
-        if sys.gettrace() is None:  # Never displace a debugger or coverage.py.
+        if sys.gettrace() is None:  # A debugger or coverage.py may be tracing already.
             self._recorder.observers.add(self)
             sys.settrace(self._on_call)
             if hasattr(os, "register_at_fork"):
                 os.register_at_fork(after_in_child=self._stop)
 
     def on_pause(self) -> None:
-        # On a GPU, autograd's thread makes calls while the main one waits.
+        # On a GPU, autograd's thread makes calls too, but only the main thread is traced.
         is_main = threading.get_ident() == self._recorder.threads.main
         if is_main and sys.gettrace() is not self._on_call:
             self._catch_up()
@@ -75,7 +78,7 @@ class Lines(Observer):
             if event == "line":
                 append(frame.f_lineno)
                 if len(entries) > _LONGEST_STRETCH:
-                    self._is_looking_away = True
+                    self._is_paused = True
                     self._stop()
             elif event == "return":
                 append(ev.LEFT)
@@ -86,6 +89,7 @@ class Lines(Observer):
         return never_compile(on_call), never_compile(on_line)
 
     def _mark(self, code: CodeType) -> int:
+        """The entry that stands for "this function was entered" in a stretch."""
         if id(code) not in self._marks:
             self._marks[id(code)] = ev.ENTERED - len(self._codes)
             self._codes.append(code)
@@ -96,11 +100,11 @@ class Lines(Observer):
             sys.settrace(None)
 
     def _catch_up(self) -> None:
-        """Lines were missed. Say so and, unless the program traces itself, go on from here."""
+        """Record that some lines were missed. If we had paused the tracing ourselves, resume it."""
         self._entries.append(ev.UNSEEN)
         if self._error:
             self._recorder.lose(self.sees, self._error)
-        if not self._is_looking_away or sys.gettrace() is not None:
+        if not self._is_paused or sys.gettrace() is not None:
             return
         frames, frame = [], sys._getframe().f_back
         while frame is not None:
@@ -110,7 +114,7 @@ class Lines(Observer):
             if self._is_users(frame.f_code.co_filename):
                 self._entries.extend([self._mark(frame.f_code), frame.f_lineno or 1])
                 frame.f_trace = self._on_line
-        self._is_looking_away = False
+        self._is_paused = False
         sys.settrace(self._on_call)
 
     def _write(self) -> None:

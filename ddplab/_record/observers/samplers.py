@@ -1,4 +1,9 @@
-"""Facts about each pass through a DistributedSampler: its epoch, its order and its padding."""
+"""Records facts about each pass through a DistributedSampler: its epoch, its order and its padding.
+
+They reveal a forgotten `set_epoch`, ranks whose shards overlap, and padding in an evaluation. The
+sampler pads a dataset by repeating samples, until all ranks get equally many. With 10 samples on 4
+ranks, 2 samples are counted twice, which makes a metric wrong.
+"""
 
 import time
 import weakref
@@ -14,19 +19,21 @@ from ddplab._record.observers import Made, Observer
 from ddplab._record.recorder import Recorder
 from ddplab._trace.events import Activity, Counted, Pass, PassEnd, Stack
 
-# After a padded evaluation pass, this many reductions are searched for the dataset's true length.
-# If one holds it, the program has allowed for the padding.
+# After an evaluation with padding, we look at the results of this many reductions. If one of them
+# equals the dataset's true length, the program has left the repeated samples out of its count.
 _SUMS_LOOKED_AT = 32
-_LARGEST_SUM = 1 << 16
+_LARGEST_SUM = 1 << 16  # We skip results with more elements than this.
 _SAMPLES_FOLLOWED = 256
 
 
-class _Begun(NamedTuple):
+class _PassStart(NamedTuple):
+    """How things stood when a pass began."""
+
     number: int
-    padded_length: int  # the dataset's, or 0 if it needs no padding
+    padded_length: int  # the dataset's true length if the sampler pads it, and otherwise 0
     without_grad: bool
     no_grads: int  # how often the program had entered no_grad
-    backwards: int
+    backwards: int  # how many backward passes the program had run
 
 
 class Samplers(Observer):
@@ -34,9 +41,9 @@ class Samplers(Observer):
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._begun: dict[object, _Begun] = {}
+        self._begun: dict[object, _PassStart] = {}
         self._passes = self._models = self._steps = self._no_grads = self._backwards = 0
-        self._padded_length = 0  # of the dataset whose padded pass was the last to end
+        self._padded_length = 0  # the true length of the last dataset evaluated with padding
         self._sums_left = 0
         self._subsets: weakref.WeakKeyDictionary[Any, Stack] = weakref.WeakKeyDictionary()
 
@@ -58,35 +65,35 @@ class Samplers(Observer):
             self._subsets[subset] = self._recorder.here().stack
 
     def on_pass(self, sampler: Any, indices: list[int], token: object) -> None:
-        place, length = self._recorder.here(), len(sampler.dataset)
+        site, length = self._recorder.here(), len(sampler.dataset)
         last_position = sampler.rank + (len(indices) - 1) * sampler.num_replicas
         dataset, is_subset = sampler.dataset, type(sampler.dataset) is Subset
         unpadded = indices[: len(range(sampler.rank, length, sampler.num_replicas))]
-        whole, taken = _followed(dataset, unpadded)
+        whole, taken = _underlying_samples(dataset, unpadded)
         self._recorder.write(
             Pass(
                 time=time.time(),
                 calls=self._recorder.calls,
                 steps=self._steps,
-                stack=place.stack,
+                stack=site.stack,
                 sampler=f"{length}/{sampler.seed}/{self._models}",
                 length=length,
                 epoch=int(sampler.epoch),
                 order=checksums.of_text(indices[:1000]) if sampler.shuffle else None,
                 repeats=tuple(indices[-1:]) if last_position >= length else (),
-                is_prefetched=any(code.co_name == "_reset" for code in place.codes),
+                is_prefetched=any(code.co_name == "_reset" for code in site.codes),
                 shard=int(sampler.rank),
                 shards=int(sampler.num_replicas),
                 seed=checksums.of_text(sampler.seed),
                 whole=whole,
-                pool=_followed(dataset, range(length))[1] if is_subset else (),
+                pool=_underlying_samples(dataset, range(length))[1] if is_subset else (),
                 taken=taken,
                 subset_at=self._subsets.get(dataset, ()) if is_subset else (),
             )
         )
         padded = length if sampler.total_size > length else 0
         without_grad = not torch.is_grad_enabled()
-        self._begun[token] = _Begun(
+        self._begun[token] = _PassStart(
             self._passes, padded, without_grad, self._no_grads, self._backwards
         )
         self._passes += 1
@@ -94,7 +101,8 @@ class Samplers(Observer):
 
     def on_pass_end(self, token: object) -> None:
         begun = self._begun.pop(token)
-        saw_no_grad = begun.without_grad or self._no_grads > begun.no_grads  # inside the loop
+        # An evaluation has `no_grad` either around its loop or inside the loop.
+        saw_no_grad = begun.without_grad or self._no_grads > begun.no_grads
         calls, backwards = self._recorder.calls, self._backwards - begun.backwards
         self._recorder.write(PassEnd(begun.number, calls, self._steps, saw_no_grad, backwards))
         if saw_no_grad and begun.padded_length:
@@ -113,10 +121,11 @@ class Samplers(Observer):
                 self._recorder.write(Counted(call.number))
 
 
-def _followed(dataset: Any, indices: Iterable[int]) -> tuple[int, tuple[int, ...]]:
-    """The length of the dataset behind any Subsets, and the samples of it that `indices` select.
+def _underlying_samples(dataset: Any, indices: Iterable[int]) -> tuple[int, tuple[int, ...]]:
+    """The length of the dataset behind any Subsets, and the indices in it that `indices` select.
 
-    To keep the event small, only up to _SAMPLES_FOLLOWED evenly spread samples are considered.
+    To keep the event small, we consider only up to _SAMPLES_FOLLOWED evenly spaced samples of that
+    dataset. Every rank considers the same ones, so an overlap between ranks still shows.
     """
     samples = np.fromiter(indices, np.int64)
     while type(dataset) is Subset and hasattr(dataset.dataset, "__len__"):

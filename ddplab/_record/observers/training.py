@@ -1,10 +1,14 @@
-"""Facts about training: which batches went into a DDP model, and its weights after a step.
+"""Observers that record facts about training, in order to find bugs that raise no error.
 
-Facts about which batches went into a model under `fully_shard`.
+Each rank has its own copy of the model, which is called a replica. In correct data-parallel
+training, the ranks get different batches, and their replicas stay equal. Checksums show both.
 
-Facts about parameters that an optimizer trains, and that are in no DDP model.
+- `Activities` records each batch, forward pass, backward pass and optimizer step.
+- `Replicas` takes checksums of a DDP model's batches and weights.
+- `ShardedBatches` takes checksums of the batches under FSDP, where no rank has all the weights.
+- `UnwrappedParameters` takes checksums of parameters that are trained outside any DDP model.
 
-Plain facts about training: each batch, forward, backward and step, and how long it took.
+Checksums take time. So they are taken in each of the first steps, and then more and more rarely.
 """
 
 import sys
@@ -24,20 +28,56 @@ from ddplab._record.patching import never_compile
 from ddplab._record.recorder import Recorder
 from ddplab._trace.events import Activity, Did, Fed, Model, Stack, Step, Unwrapped
 
-_LONGEST_GAP = 1000  # steps between two checksums
+
+class Activities(Observer):
+    sees = "training steps"
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._started: dict[Activity, float] = {}
+        self._optimizers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._count = 0
+
+    def on_model(self, model: Any, group: str) -> None:
+        self._recorder.write(Model(group))
+
+    def on_start(self, what: Activity) -> None:
+        self._started[what] = self._busy_clock()
+
+    def on_end(self, what: Activity) -> None:
+        if (start := self._started.pop(what, None)) is not None:
+            seconds = round(max(self._busy_clock() - start, 0.0), 6)
+            self._recorder.write(Did(what, self._recorder.calls, seconds))
+
+    def on_step(self, optimizer: Any) -> None:
+        if optimizer not in self._optimizers:
+            self._optimizers[optimizer] = self._count
+            self._count += 1
+        self._recorder.write(Did("step", self._recorder.calls, 0.0, self._optimizers[optimizer]))
+
+    def _busy_clock(self) -> float:
+        """A clock that stands still while this rank waits for other ranks."""
+        return time.time() - self._recorder.blocked
+
+
+_LONGEST_GAP = 1000  # the most steps between two checksums of a DDP or FSDP model
 
 
 @dataclass
 class _Replica:
+    """What we know about one DDP model on this rank."""
+
     group: str
     number: int
     every_step_until: int
-    wrapped: set[int]  # ids: torch refuses to swap a tensor that has a weak reference
+    # The id() of each parameter that the model had when it was wrapped. We cannot use weak
+    # references, because torch.utils.swap_tensors refuses a tensor that has one.
+    wrapped: set[int]
     steps: int = 0
     next_checked: int = 1
-    calls: int = -1  # the rank's count of collectives in that group, at the last step
-    place: int = 0  # steps in a row before this one with no collective of the group in between
-    # Since the last step:
+    calls: int = -1  # how many collectives the rank had made in `group` by the last step
+    place: int = 0  # how many steps in a row have had no collective in `group` before them
+    # The remaining fields describe the coming step. `events.Step` says what they mean.
     forwards: int = 0
     synced: int = 0
     forward: Stack = ()
@@ -54,10 +94,10 @@ class Replicas(Observer):
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._models: Counter[str] = Counter()  # by group
+        self._models: Counter[str] = Counter()  # the number of DDP models in each process group
         self._replicas: weakref.WeakKeyDictionary[Any, _Replica] = weakref.WeakKeyDictionary()
         self._trains: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
-        self._collectives: Counter[str] = Counter()  # by group
+        self._collectives: Counter[str] = Counter()  # the number of calls in each process group
         self._steps = 0
         self._awaits_gradient: _Replica | None = None
 
@@ -100,9 +140,9 @@ class Replicas(Observer):
             ]
         for reference, replica in trained:
             if (model := reference()) is not None:
-                self._step_of(model, replica, optimizer)
+                self._record_step(model, replica, optimizer)
 
-    def _step_of(self, model: Any, replica: _Replica, optimizer: Any) -> None:
+    def _record_step(self, model: Any, replica: _Replica, optimizer: Any) -> None:
         calls, is_due = self._collectives[replica.group], replica.is_due
         replica.place = replica.place + 1 if calls == replica.calls else 0
         replica.steps, replica.calls = replica.steps + 1, calls
@@ -145,7 +185,6 @@ class Replicas(Observer):
 
 
 _EVERY_SHARDED_STEP_UNTIL = 50
-_LONGEST_SHARDED_GAP = 1000
 
 
 class ShardedBatches(Observer):
@@ -161,19 +200,19 @@ class ShardedBatches(Observer):
     def on_sharded_forward(self, inputs: object) -> None:
         steps, recorder = self._steps, self._recorder
         if steps >= self._next_checked and not checksums.is_capturing():
-            gap = 1 if steps < _EVERY_SHARDED_STEP_UNTIL else min(steps // 2, _LONGEST_SHARDED_GAP)
+            gap = 1 if steps < _EVERY_SHARDED_STEP_UNTIL else min(steps // 2, _LONGEST_GAP)
             self._next_checked = steps + gap
             batch = checksums.of_batch(inputs, 0)
             recorder.write(Fed(time.time(), recorder.calls, steps, recorder.here().stack, batch))
 
 
 _EVERY_STEP_UNTIL = 20
-_MOST_PARAMETERS = 16  # evenly spread
-_MOST_ROWS = 64  # of one batch
+_MOST_PARAMETERS = 16  # We take checksums of at most this many of an optimizer's parameters.
+_MOST_ROWS = 64  # We take checksums of at most this many samples of a batch.
 
 
 @dataclass
-class _Count:
+class _OptimizerSteps:
     optimizer: int
     steps: int = 0
     next_checked: int = 1
@@ -185,11 +224,11 @@ class UnwrappedParameters(Observer):
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._models: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._counts: weakref.WeakKeyDictionary[Any, _Count] = weakref.WeakKeyDictionary()
+        self._counts: weakref.WeakKeyDictionary[Any, _OptimizerSteps] = weakref.WeakKeyDictionary()
         self._optimizers = self._steps = 0
         self._rows: tuple[int, ...] = ()
         self._hook: Any = None
-        self._needs_rows = True  # until there is a DDP model, whose batches `Replicas` checks
+        self._needs_rows = True  # Once there is a DDP model, `Replicas` checks the batches instead.
 
     def on_model(self, model: Any, group: str) -> None:
         self._models.add(model)
@@ -197,10 +236,10 @@ class UnwrappedParameters(Observer):
 
     def on_before_step(self, optimizer: Any) -> None:
         if optimizer not in self._counts:
-            self._counts[optimizer] = _Count(self._optimizers)
+            self._counts[optimizer] = _OptimizerSteps(self._optimizers)
             self._optimizers += 1
             if not self._write(optimizer):
-                self._counts[optimizer].next_checked = 0  # never
+                self._counts[optimizer].next_checked = 0  # Steps count from 1, so this means never.
 
     def on_step(self, optimizer: Any) -> None:
         self._steps += 1
@@ -214,16 +253,16 @@ class UnwrappedParameters(Observer):
                 self._read_the_next_batch()
 
     def _write(self, optimizer: Any) -> bool:
-        """False if there is nothing to watch."""
+        """Record checksums of the optimizer's parameters outside DDP. False if none were taken."""
         if self._recorder.identity[1] == 1 or checksums.is_capturing():
             return False
         wrapped = {id(parameter) for model in self._models for parameter in model.parameters()}
         given = (parameter for group in optimizer.param_groups for parameter in group["params"])
-        loose = [p for p in given if id(p) not in wrapped and p.requires_grad]
-        loose = list(filter(checksums.is_plain, loose))
+        unwrapped = [p for p in given if id(p) not in wrapped and p.requires_grad]
+        unwrapped = list(filter(checksums.is_plain, unwrapped))
         count = self._counts[optimizer]
-        if loose or count.steps:
-            checked = loose[:: len(loose) // _MOST_PARAMETERS + 1]
+        if unwrapped or count.steps:
+            checked = unwrapped[:: len(unwrapped) // _MOST_PARAMETERS + 1]
             self._recorder.write(
                 Unwrapped(
                     time=time.time(),
@@ -232,17 +271,17 @@ class UnwrappedParameters(Observer):
                     optimizer=count.optimizer,
                     number=count.steps,
                     stack=self._recorder.here().stack,
-                    shapes=() if count.steps else tuple(tuple(p.shape) for p in loose),
+                    shapes=() if count.steps else tuple(tuple(p.shape) for p in unwrapped),
                     parameters=tuple(map(checksums.of_tensor, checked)),
                     settings=checksums.of_settings(optimizer),
                     rows=self._rows,
                 )
             )
         self._rows = ()
-        return bool(loose)
+        return bool(unwrapped)
 
     def _read_the_next_batch(self) -> None:
-        """A global forward hook slows every module, so ours is removed after its first call."""
+        """Catch the next input of any module. The hook slows all modules, so it runs only once."""
         has_compiled = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {}).get("frames")
         if self._hook is None and not has_compiled:
 
@@ -258,34 +297,3 @@ class UnwrappedParameters(Observer):
             self._hook = None
             if torch.is_grad_enabled() and not checksums.is_capturing():
                 self._rows = tuple(checksums.of_rows(inputs, _MOST_ROWS))
-
-
-class Activities(Observer):
-    sees = "training steps"
-
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
-        self._started: dict[Activity, float] = {}
-        self._optimizers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        self._count = 0
-
-    def on_model(self, model: Any, group: str) -> None:
-        self._recorder.write(Model(group))
-
-    def on_start(self, what: Activity) -> None:
-        self._started[what] = self._busy_clock()
-
-    def on_end(self, what: Activity) -> None:
-        if (start := self._started.pop(what, None)) is not None:
-            seconds = round(max(self._busy_clock() - start, 0.0), 6)
-            self._recorder.write(Did(what, self._recorder.calls, seconds))
-
-    def on_step(self, optimizer: Any) -> None:
-        if optimizer not in self._optimizers:
-            self._optimizers[optimizer] = self._count
-            self._count += 1
-        self._recorder.write(Did("step", self._recorder.calls, 0.0, self._optimizers[optimizer]))
-
-    def _busy_clock(self) -> float:
-        """It stands still while the rank waits for others."""
-        return time.time() - self._recorder.blocked

@@ -1,4 +1,9 @@
-"""Acting on a module once the program imports it. It needs nothing but the standard library."""
+"""Runs a function right after the program has imported a module, without importing it ourselves.
+
+    after_import("torch.distributed.fsdp", install_fsdp_hooks)
+
+This way, a program that never uses FSDP does not have to wait for that import.
+"""
 
 import importlib.util
 import sys
@@ -16,6 +21,8 @@ def after_import(name: str, act: Callable[[Any], None]) -> None:
 
 
 class _Watcher:
+    """An import finder. It lets Python find the module as usual, and then wraps the loader."""
+
     def __init__(self, name: str, act: Callable[[Any], None]) -> None:
         self._name, self._act = name, act
         self._is_searching = False

@@ -1,4 +1,8 @@
-"""A recorded program that makes no process group leaves nothing, and should not end in silence."""
+"""Warns at exit if `ddplab record` has recorded nothing.
+
+A process is recorded only from its call of `init_process_group` on. If no process makes that call,
+the folder stays empty, and the user should learn why.
+"""
 
 import atexit
 import os
