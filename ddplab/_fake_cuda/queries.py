@@ -1,6 +1,7 @@
-"""What `torch.cuda` and `torch.accelerator` answer. No figure here describes real hardware.
+"""Replaces the functions of `torch.cuda` and `torch.accelerator`, which would fail without a GPU.
 
-Streams and events. On the CPU all earlier work is done already, so nobody has to wait.
+`device_count()` returns the number of simulated GPUs, and `set_device()` chooses the current one.
+Figures such as the GPU's memory are made up, and functions such as `synchronize()` do nothing.
 """
 
 import collections
@@ -14,58 +15,18 @@ from typing import Any, Self
 import torch
 import torch.cuda.nccl
 
-from ddplab._fake_cuda.callers import believes, show_believers
+from ddplab._fake_cuda.callers import override_for_program, sees_gpus
 from ddplab._fake_cuda.marks import Marks
 from ddplab._fake_cuda.random_numbers import GpuGenerator
 from ddplab._record.patching import nothing, patch
 
-
-class Event:
-    wait = synchronize = nothing
-
-    def __init__(self, *_: object, **__: object) -> None:
-        self._seconds = 0.0
-
-    def record(self, stream: object = None) -> None:
-        self._seconds = time.perf_counter()
-
-    def query(self) -> bool:
-        return True
-
-    def elapsed_time(self, end_event: "Event") -> float:
-        return (end_event._seconds - self._seconds) * 1000  # noqa: SLF001
-
-
-class Stream(torch.Stream):
-    wait_stream = wait_event = synchronize = __exit__ = nothing
-    cuda_stream = priority = 0
-
-    def __new__(cls, *_: object, **__: object) -> Self:
-        return super().__new__(cls, device="cpu")
-
-    def __enter__(self) -> Self:
-        return self
-
-    def query(self) -> bool:
-        return True
-
-    def record_event(self, event: Any = None) -> Any:
-        event = event or Event()
-        event.record()
-        return event
-
-    @staticmethod
-    def priority_range() -> tuple[int, int]:
-        return 0, -1
-
-
-Functions = dict[str, Callable[..., object]]
+_Functions = dict[str, Callable[..., object]]
 
 
 @dataclass
-class Properties:
+class _Properties:
     name: str = "Pretend GPU (ddplab)"
-    major: int = 8  # the first with bfloat16
+    major: int = 8  # Compute capability 8.0 is the first that supports bfloat16.
     minor: int = 0
     total_memory: int = 80 * 2**30
     multi_processor_count: int = 108
@@ -76,7 +37,7 @@ class Properties:
     uuid: str = "00000000-0000-0000-0000-000000000000"
 
 
-_GPU = Properties()
+_GPU = _Properties()
 _DO_NOTHING = """init synchronize empty_cache empty_host_cache ipc_collect set_stream
     set_sync_debug_mode set_per_process_memory_fraction reset_peak_memory_stats
     reset_accumulated_memory_stats reset_max_memory_allocated reset_max_memory_cached"""
@@ -86,14 +47,18 @@ _ARE_ZERO = """memory_allocated max_memory_allocated memory_reserved max_memory_
 
 
 def install(count: int, marks: Marks, generator: GpuGenerator) -> None:
-    # torch calls these only once it has been handed a "cuda" device, so they may answer anyone.
-    functions = _about_the_gpu() | _about_the_current(marks) | generator.functions(count)
+    # We replace these functions for all callers. That is safe, because torch itself calls them only
+    # after it has been given a "cuda" device.
+    functions = (
+        _hardware_functions() | _current_device_functions(marks) | generator.functions(count)
+    )
     for module in (torch.cuda, torch.cuda.memory, torch.cuda.random):
         vars(module).update({name: f for name, f in functions.items() if hasattr(module, name)})
     vars(torch.cuda.nvtx).update(dict.fromkeys(["range_push", "range_pop", "mark"], nothing))
     vars(torch.cuda.nvtx).update(range_start=_always(0), range_end=nothing)
     vars(torch.cuda.profiler).update(start=nothing, stop=nothing)
 
+    # Only the program sees the rest. If torch saw a GPU, it would try to use that GPU.
     discovery: dict[str, object] = {
         "is_available": _always(True),
         "is_initialized": lambda: marks.is_in_use,
@@ -102,28 +67,30 @@ def install(count: int, marks: Marks, generator: GpuGenerator) -> None:
     }
     streams = {"Stream": Stream, "Event": Event}
     in_cuda = {name: answer for name, answer in discovery.items() if hasattr(torch.cuda, name)}
-    show_believers(torch.cuda, in_cuda | streams | {"device": functions["device_index"]})
-    show_believers(torch.cuda.streams, streams)
+    override_for_program(torch.cuda, in_cuda | streams | {"device": functions["device_index"]})
+    override_for_program(torch.cuda.streams, streams)
     every = discovery | functions
-    show_believers(
+    override_for_program(
         torch.accelerator, {n: every[n] for n in torch.accelerator.__all__ if n in every}
     )
-    show_believers(torch.cuda.nccl, {"version": _always((2, 27, 0)), "is_available": _always(True)})
-    show_believers(torch.version, {"cuda": torch.version.cuda or "12.8"})
-    show_believers(torch.backends.cuda, {"is_built": _always(True)})
-    for apples in (torch.backends.mps, torch.mps):
-        show_believers(apples, {"is_available": _always(False)})
+    override_for_program(
+        torch.cuda.nccl, {"version": _always((2, 27, 0)), "is_available": _always(True)}
+    )
+    override_for_program(torch.version, {"cuda": torch.version.cuda or "12.8"})
+    override_for_program(torch.backends.cuda, {"is_built": _always(True)})
+    for mps in (torch.backends.mps, torch.mps):
+        override_for_program(mps, {"is_available": _always(False)})
 
     @patch("torch:get_device_module")
     def get_device_module(original: Any, device: object = None) -> Any:
-        return torch.cuda if device is None and believes(sys._getframe(2)) else original(device)
+        return torch.cuda if device is None and sees_gpus(sys._getframe(2)) else original(device)
 
 
 def _always(answer: object) -> Callable[..., object]:
     return lambda *_, **__: answer
 
 
-def _about_the_gpu() -> Functions:
+def _hardware_functions() -> _Functions:
     def statistics(*_: object, **__: object) -> dict[str, int]:
         return collections.defaultdict(int)
 
@@ -146,7 +113,7 @@ def _about_the_gpu() -> Functions:
     }
 
 
-def _about_the_current(marks: Marks) -> Functions:
+def _current_device_functions(marks: Marks) -> _Functions:
     def set_device(device: object) -> None:
         if not (isinstance(device, int) and device < 0):  # torch ignores a negative number.
             marks.choose(marks.index(device))
@@ -168,3 +135,46 @@ def _about_the_current(marks: Marks) -> Functions:
         "device_index": on,
         "device_of": lambda tensor: on(marks.of(tensor).gpu),
     }
+
+
+class Event:
+    """Replaces torch.cuda.Event. It reads the clock, so that code that times itself still works."""
+
+    wait = synchronize = nothing
+
+    def __init__(self, *_: object, **__: object) -> None:
+        self._seconds = 0.0
+
+    def record(self, stream: object = None) -> None:
+        self._seconds = time.perf_counter()
+
+    def query(self) -> bool:
+        return True
+
+    def elapsed_time(self, end_event: "Event") -> float:
+        return (end_event._seconds - self._seconds) * 1000  # noqa: SLF001
+
+
+class Stream(torch.Stream):
+    """Replaces torch.cuda.Stream. CPU operations finish at once, so nothing has to wait."""
+
+    wait_stream = wait_event = synchronize = __exit__ = nothing
+    cuda_stream = priority = 0
+
+    def __new__(cls, *_: object, **__: object) -> Self:
+        return super().__new__(cls, device="cpu")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def query(self) -> bool:
+        return True
+
+    def record_event(self, event: Any = None) -> Any:
+        event = event or Event()
+        event.record()
+        return event
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, -1

@@ -1,6 +1,8 @@
-"""A GPU has a random generator of its own, so dropout there does not move a shuffle on the CPU.
+"""Gives the simulated GPU its own random number generator, as a real GPU has.
 
-Ours is a second CPU generator. Its numbers are not those that CUDA would draw.
+On real hardware, dropout on the GPU does not change the next shuffle on the CPU. If both used one
+generator here, ranks that should shuffle alike could drift apart. So a second CPU generator plays
+the part of the GPU's. Its numbers are not those that CUDA would draw.
 """
 
 import contextlib
@@ -10,21 +12,24 @@ from typing import Any
 
 import torch
 
-from ddplab._fake_cuda.callers import believes
+from ddplab._fake_cuda.callers import sees_gpus
 from ddplab._fake_cuda.marks import PROBABLY_CPU, Marks
 from ddplab._record.patching import patch
 
 _Generator = torch.Generator
-_APART = 0x9E3779B9  # so that one seed gives the two devices different numbers
+# We mix this into the GPU's seed, so that one seed gives the CPU and the GPU different numbers.
+_SEED_MASK = 0x9E3779B9
 
 
 class _AnyGenerator(type(_Generator)):  # type: ignore[misc]
+    """Keeps `isinstance(x, torch.Generator)` true for torch's real generators."""
+
     def __instancecheck__(cls, value: object) -> bool:
         return isinstance(value, _Generator)
 
 
 class Generator(_Generator, metaclass=_AnyGenerator):
-    """As torch.Generator, which cannot be made for a device that is not there."""
+    """Replaces torch.Generator, so that `torch.Generator("cuda")` works without a GPU."""
 
     asked: torch.device
 
@@ -46,40 +51,42 @@ class GpuGenerator:
         self._generator.seed()
 
     @contextlib.contextmanager
-    def in_place_of_the_cpus(self) -> Iterator[None]:
-        cpus = torch.default_generator.get_state()
+    def as_default(self) -> Iterator[None]:
+        """Inside this block, random functions draw from the GPU's generator and not the CPU's."""
+        cpu_state = torch.default_generator.get_state()
         torch.default_generator.set_state(self._generator.get_state())
         try:
             yield
         finally:
             self._generator.set_state(torch.default_generator.get_state())
-            torch.default_generator.set_state(cpus)
+            torch.default_generator.set_state(cpu_state)
 
     def install(self) -> None:
         torch.Generator = Generator  # type: ignore[misc]
 
         # Activation checkpointing saves the random state to repeat a layer's dropout. torch sees no
-        # GPU, so it saves only the CPU's state. We append the pretend GPU's to that.
+        # GPU, so it saves only the CPU's state. We append the simulated GPU's state to that.
         @patch("torch:get_rng_state")
         def get_state(original: Any) -> torch.Tensor:
             state = self._on_the_cpu(original())
-            return state if believes(sys._getframe(2)) else torch.cat([state, self._state()])
+            return state if sees_gpus(sys._getframe(2)) else torch.cat([state, self._state()])
 
         @patch("torch:set_rng_state")
         def set_state(original: Any, new_state: torch.Tensor) -> None:
             if len(new_state) == 2 * len(self._state()):
-                new_state, gpus = (half.clone() for half in new_state.chunk(2))
-                self._generator.set_state(gpus)
+                new_state, gpu_state = (half.clone() for half in new_state.chunk(2))
+                self._generator.set_state(gpu_state)
             original(new_state)
 
     def functions(self, count: int) -> dict[str, Callable[..., object]]:
-        """Those of torch.cuda.random."""
+        """Replacements for the functions of torch.cuda.random, by name."""
 
         def manual_seed(seed: int) -> None:
-            self._generator.manual_seed(int(seed) ^ _APART)
+            self._generator.manual_seed(int(seed) ^ _SEED_MASK)
 
         def set_state(new_state: torch.Tensor, device: object = None) -> None:
-            if len(new_state) == len(self._state()):  # and not a real GPU's, from a checkpoint
+            # A checkpoint may hold the state of a real GPU, which has another length. Ignore that.
+            if len(new_state) == len(self._state()):
                 self._generator.set_state(new_state)
 
         def set_states(new_states: list[torch.Tensor]) -> None:
@@ -90,7 +97,7 @@ class GpuGenerator:
             "manual_seed_all": manual_seed,
             "seed": self._generator.seed,
             "seed_all": self._generator.seed,
-            "initial_seed": lambda: self._generator.initial_seed() ^ _APART,
+            "initial_seed": lambda: self._generator.initial_seed() ^ _SEED_MASK,
             "get_rng_state": lambda device=None: self._state(),
             "get_rng_state_all": lambda: [self._state() for _ in range(count)],
             "set_rng_state": set_state,

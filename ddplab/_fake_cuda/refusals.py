@@ -1,6 +1,11 @@
-"""What CUDA and NCCL refuse, in their words. We refuse only where both devices are certain.
+"""Raises the errors that CUDA and NCCL would raise for a tensor on the wrong device.
 
-What we need to know of one of torch's functions, from its name and its operator's tags.
+For example, `torch.ones(2).cuda() + torch.ones(2)` raises "Expected all tensors to be on the same
+device", although both tensors are really on the CPU. The messages are PyTorch's, so that a search
+for them finds help. We raise only if we are certain about the devices involved.
+
+The first half of this file works out which rules apply to a torch function. The second applies
+them.
 """
 
 import functools
@@ -9,13 +14,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ddplab._fake_cuda.marks import Mark, Marks, tensors_in
+from ddplab._fake_cuda.marks import Mark, Marks, tensor_arguments
 from ddplab._record import private
 from ddplab._record.sources import Sources
 from ddplab._trace.events import Misplaced, Misuse
 
-# Beside the pointwise operators, these want all their tensors on one device. Many more do, but
-# some functions take a CPU tensor of sizes or indices, so one that is not listed is let through.
+# Elementwise operators, and the functions that match this pattern, need all their tensors on one
+# device. We check no other function, because some accept a CPU tensor of sizes or indices.
 _ON_ONE_DEVICE = re.compile(
     r"matmul|mm|bmm|mv|dot|outer|addmm|baddbmm|einsum|tensordot|(bi)?linear|conv(_transpose)?\dd"
     r"|embedding|cat|concat|concatenate|[hv]?stack|gather|index_select|masked_select"
@@ -40,18 +45,22 @@ _RANDOM = re.compile(r"dropout|gumbel_softmax|multi_head_attention_forward|^(kai
 
 
 class Operation(NamedTuple):
-    name: str  # "add", for `+`, `+=` and `add_` too
+    """What we know about a torch function, from its name and from the tags of its operator."""
+
+    name: str  # For example, `+`, `+=`, `add` and `add_` all have the name "add".
     is_in_place: bool
     wants_one_device: bool
     is_pointwise: bool
     is_random: bool
-    is_factory: bool  # as zeros() is: without `device=`, its result is on the default device
+    is_factory: (
+        bool  # Like zeros(), it puts its result on the default device unless told otherwise.
+    )
 
 
 @functools.lru_cache(maxsize=4096)
 def operation_of(function: Any) -> Operation:
     given = getattr(function, "__name__", "")
-    if given == "__get__":  # a property
+    if given == "__get__":  # The program is reading a property, such as `tensor.shape`.
         return Operation(
             getattr(function.__self__, "__name__", ""),
             is_in_place=False,
@@ -91,6 +100,8 @@ _ATTRIBUTE = "ddplab_misplaced"
 
 
 class Refusals:
+    """Each `check` method raises the error that a real GPU would raise, or does nothing."""
+
     def __init__(self, marks: Marks, sources: Sources, *, is_on: bool) -> None:
         self._marks, self._sources, self._is_on = marks, sources, is_on
 
@@ -100,7 +111,7 @@ class Refusals:
         if operation.wants_one_device and len(tensors) > 1:
             self._check_mixture(operation, tensors)
         elif operation.name in ("getitem", "setitem"):
-            self._check_indices(tensors[0], tensors_in(args[1]))
+            self._check_indices(tensors[0], tensor_arguments(args[1]))
 
     def check_lengths(self, lengths: torch.Tensor) -> None:
         if (mark := self._marks.of(lengths)).is_surely_gpu:
@@ -146,7 +157,8 @@ class Refusals:
             if mark.is_surely_gpu and mark.gpu != gpu:
                 message = f"{_TWO_DEVICES}, cuda:{gpu} and cuda:{mark.gpu}!"
                 self._refuse(RuntimeError, message, "two GPUs", operation.name, mark)
-            # CUDA reads a CPU scalar as a number, but cannot write to it or stack it.
+            # A CPU tensor with no dimensions may be mixed with GPU tensors, like a Python number.
+            # But an operator cannot write to that tensor, or stack it.
             needs_memory = (operation.is_in_place and place == 0) or operation.name == "stack"
             if mark.is_surely_cpu and tensor.numel() and (tensor.dim() or needs_memory):
                 message = f"{_TWO_DEVICES}, cuda:{gpu} and cpu!"
@@ -171,7 +183,11 @@ class Refusals:
 
 
 def behind(error: BaseException | None) -> Misplaced | None:
-    """The refusal that led to an exception. torchmetrics, for one, raises its own in its place."""
+    """The device bug that led to an exception, if any.
+
+    We follow the chain of causes, because torchmetrics, for one, catches our error and raises
+    another.
+    """
     seen = set()
     while error is not None and id(error) not in seen:
         if hasattr(error, _ATTRIBUTE):

@@ -1,6 +1,9 @@
-"""SyncBatchNorm's five kernels exist for GPUs only. With these, torch's own layer runs on the CPU.
+"""Lets torch's SyncBatchNorm run on the CPU.
 
-So its collectives are torch's: an all-gather of the statistics, and an all-reduce in backward().
+SyncBatchNorm normalises with the mean and variance of all ranks' batches together. It calls five
+functions that torch has only for GPUs, so this file supplies CPU versions of them. The layer itself
+stays torch's, and so makes its real collectives: an all_gather of the statistics in forward(), and
+an all_reduce in backward().
 """
 
 import torch
@@ -59,7 +62,7 @@ def _normalise(
 def _gradient_sums(
     dy: Tensor, x: Tensor, mean: Tensor, invstd: Tensor, weight: Tensor | None, *needed: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The two sums that the ranks add up, then this rank's gradients of the weight and bias."""
+    """Two sums for the ranks to add up, and this rank's gradients of the weight and the bias."""
     sum_dy = _widened(dy).sum(_all_but_channels(x))
     sum_dy_centred = (dy * (x - _along_channels(mean, x))).sum(_all_but_channels(x))
     return sum_dy, sum_dy_centred, sum_dy_centred * invstd, sum_dy.clone()

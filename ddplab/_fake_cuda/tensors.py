@@ -1,13 +1,14 @@
-"""The functions that tell a tensor's device, or only make sense on a GPU.
+"""Answers questions about a tensor's device, and marks the tensors that mode.py does not see.
 
-Marks the tensors of `from_numpy`, `Tensor(...)` and `FloatTensor(...)`.
+There are three parts:
 
-These constructors bypass a TorchFunctionMode, so each needs a patch of its own.
-
-Tensors that come from elsewhere: a DataLoader, a checkpoint, or the notebook.
+1. `answer_query` handles `tensor.device`, `tensor.is_cuda` and their like, from the tensor's mark.
+2. `install_constructors` covers `from_numpy`, `Tensor(...)` and `FloatTensor(...)`. These bypass a
+   TorchFunctionMode, so each needs its own patch.
+3. `install_loading` and `mark_what_was_shipped` cover tensors that come from a DataLoader, from a
+   checkpoint, or from the process that launched the ranks.
 """
 
-import gc
 import re
 import sys
 import threading
@@ -16,24 +17,27 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from ddplab._fake_cuda.callers import Caller, believes, caller, show_believers
-from ddplab._fake_cuda.marks import PROBABLY_CPU, Mark, Marks, holder
-from ddplab._record import private
+from ddplab._fake_cuda.callers import Caller, caller, override_for_program, sees_gpus
+from ddplab._fake_cuda.marks import PROBABLY_CPU, Mark, Marks, mark_holder
+from ddplab._record import cpython, private
 from ddplab._record.patching import patch
 
 _DEVICE, _IS_CUDA, _IS_CPU = (getattr(Tensor, n).__get__ for n in ("device", "is_cuda", "is_cpu"))
 _PARSE_DEVICE = private.get(private.PARSE_DEVICE)  # Module.to() reads its arguments with this.
+# This finds the place in a tensor's repr where torch would print the device.
 _AFTER_THE_VALUES = re.compile(r",\s+(size|dtype|grad_fn|requires_grad)=|\)$")
 _IS_PINNED = "ddplab_is_pinned"
-QUESTIONS = {
+# The mode passes these functions to `answer_query`, instead of running them as usual.
+DEVICE_QUERIES = {
     *(_DEVICE, _IS_CUDA, _IS_CPU, Tensor.get_device, Tensor.__repr__),
     *(Tensor.pin_memory, Tensor.is_pinned, Tensor.record_stream, torch.device, _PARSE_DEVICE),
 }
 
 
-def answer(
-    marks: Marks, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, for_believer: bool
+def answer_query(
+    marks: Marks, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, for_program: bool
 ) -> Any:
+    """Run one of the `DEVICE_QUERIES`. Only the program is told that a tensor is on a GPU."""
     if func in (torch.device, _PARSE_DEVICE):
         return _parse(marks, func, args, kwargs)
     if func is Tensor.record_stream:
@@ -41,15 +45,15 @@ def answer(
     if func is Tensor.pin_memory:
         return pin(args[0])
     if func is Tensor.is_pinned:
-        return for_believer and hasattr(holder(args[0]), _IS_PINNED)
+        return for_program and hasattr(mark_holder(args[0]), _IS_PINNED)
     truth, mark = func(*args, **kwargs), marks.of(args[0])
-    if not args[0].is_cpu:  # on "meta"
+    if not args[0].is_cpu:  # The tensor is really on another device, such as "meta".
         return truth
     if func == _DEVICE:
-        return marks.device(mark, for_believer=for_believer)
+        return marks.device(mark, for_program=for_program)
     if func is Tensor.__repr__ and mark.is_gpu and type(args[0]) in (Tensor, torch.nn.Parameter):
         return _AFTER_THE_VALUES.sub(rf", device='cuda:{mark.gpu}'\g<0>", truth, count=1)
-    if not (for_believer and mark.is_gpu):
+    if not (for_program and mark.is_gpu):
         return truth
     if func is Tensor.type:
         return truth.replace("torch.", "torch.cuda.")
@@ -57,22 +61,21 @@ def answer(
 
 
 def pin(tensor: Tensor) -> Tensor:
-    setattr(holder(tensor), _IS_PINNED, True)
+    setattr(mark_holder(tensor), _IS_PINNED, True)
     return tensor
 
 
 def _parse(marks: Marks, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Parse a device argument, where a bare number means a GPU.
 
-    A device that `Marks` gave out is returned as it is, since `Marks` recognises it by identity.
+    A device object that came from `Marks` is returned unchanged, since `Marks` knows it by
+    identity.
     """
     given = args[0] if args else kwargs.get("device")
     if isinstance(given, Tensor) and given.is_cpu:
-        device = marks.device(marks.of(given), for_believer=True)
-    elif marks.is_ours(given) and (mark := marks.meaning(given)):
-        device = (
-            given if isinstance(given, torch.device) else marks.device(mark, for_believer=False)
-        )
+        device = marks.device(marks.of(given), for_program=True)
+    elif marks.is_registered(given) and (mark := marks.for_device(given)):
+        device = given if isinstance(given, torch.device) else marks.device(mark, for_program=False)
     elif type(given) is int:
         device = torch.device("cuda", given)
         args, kwargs = (
@@ -93,8 +96,8 @@ class TensorType(NamedTuple):
     device: str
 
 
-class _StandIn(type):
-    """The class of our `torch.FloatTensor`, `torch.cuda.FloatTensor` and so on."""
+class _LegacyTensorType(type):
+    """The metaclass of our replacements for `torch.FloatTensor`, `torch.cuda.FloatTensor` etc."""
 
     marks: ClassVar[Marks]
     dtype: torch.dtype
@@ -111,9 +114,9 @@ class _StandIn(type):
 
 
 def install_constructors(marks: Marks) -> None:
-    _StandIn.marks = marks
-    vars(torch).update(_stand_ins("torch"))
-    show_believers(torch.cuda, _stand_ins("torch.cuda"))
+    _LegacyTensorType.marks = marks
+    vars(torch).update(_legacy_types("torch"))
+    override_for_program(torch.cuda, _legacy_types("torch.cuda"))
 
     @patch("torch:from_numpy", "torch:frombuffer")
     def wrap(original: Any, /, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -125,26 +128,26 @@ def install_constructors(marks: Marks) -> None:
         if type(tensor) is torch.Tensor and not (args and isinstance(args[0], torch.Tensor)):
             device = default_device()
             marks.put(
-                tensor, marks.meaning(device) if device else _cpu_for(marks, sys._getframe(1))
+                tensor, marks.for_device(device) if device else _cpu_for(marks, sys._getframe(1))
             )
 
     torch.Tensor.__init__ = construct  # type: ignore[method-assign, assignment]
 
     @patch("torch:set_default_tensor_type")
     def set_default(original: Any, kind: object) -> None:
-        if not (meant := meaning_of_type(kind)):
+        if not (meant := parse_legacy_type(kind)):
             return original(kind)  # type: ignore[no-any-return]
         torch.set_default_dtype(meant.dtype)
         torch.set_default_device("cuda" if meant.device == "cuda" else None)
 
 
 def default_device() -> torch.device | None:
-    """As set by `torch.set_default_device` or `with torch.device(...)`."""
+    """The device that `torch.set_default_device` or `with torch.device(...)` has set, if any."""
     device: torch.device | None = private.get(private.DEVICE_CONTEXTS).CURRENT_DEVICE
     return device
 
 
-def meaning_of_type(kind: object) -> TensorType | None:
+def parse_legacy_type(kind: object) -> TensorType | None:
     """The dtype and device of a legacy type such as `torch.cuda.FloatTensor`, or else None."""
     name = f"{kind.__module__}.{kind.__name__}" if isinstance(kind, type) else str(kind)
     module, _, short = name.rpartition(".")
@@ -153,18 +156,19 @@ def meaning_of_type(kind: object) -> TensorType | None:
     return TensorType(_REAL[short].dtype, "cuda" if module == "torch.cuda" else "cpu")
 
 
-def _stand_ins(module: str) -> dict[str, _StandIn]:
+def _legacy_types(module: str) -> dict[str, _LegacyTensorType]:
     shared = {"__module__": module, "is_cuda": module == "torch.cuda", "layout": torch.strided}
     return {
-        name: _StandIn(name, (), shared | {"dtype": real.dtype}) for name, real in _REAL.items()
+        name: _LegacyTensorType(name, (), shared | {"dtype": real.dtype})
+        for name, real in _REAL.items()
     }
 
 
 def _cpu_for(marks: Marks, frame: Any) -> Mark:
-    return marks.cpu_here() if caller(frame) is Caller.BELIEVER else PROBABLY_CPU
+    return marks.cpu_here() if caller(frame) is Caller.PROGRAM else PROBABLY_CPU
 
 
-_BEFORE_CUDAS = 19  # torch tries its deserializers by ascending priority, and CUDA's is 20.
+_PRIORITY = 19  # torch.load tries the lowest number first, and its CUDA deserializer has 20.
 
 
 def install_loading(marks: Marks) -> None:
@@ -176,7 +180,8 @@ def install_loading(marks: Marks) -> None:
 def _watch_loaders(marks: Marks) -> None:
     @patch("torch.utils.data:DataLoader.__iter__")
     def iterate(original: Any, loader: Any) -> Any:
-        is_pinned, loader.pin_memory = loader.pin_memory, False  # or torch warns that it cannot
+        # Without a GPU, torch warns that it cannot pin memory. So we only note the request.
+        is_pinned, loader.pin_memory = loader.pin_memory, False
         try:
             iterator = original(loader)
         finally:
@@ -194,9 +199,10 @@ def _watch_loaders(marks: Marks) -> None:
 
 
 def _watch_saving(marks: Marks) -> None:
-    """A saved tensor comes back on its GPU. Yet the file must load without one afterwards.
+    """Make torch.load put a tensor back on the simulated GPU from which it was saved.
 
-    So its storage says "cpu", and we note the GPU among the tensor's flags, where torch ignores it.
+    The file must also load in an ordinary process without a GPU. So the file says "cpu", and we
+    note the GPU in the tensor's metadata flags, where torch ignores it.
     """
     loads = threading.local()
 
@@ -225,11 +231,13 @@ def _watch_saving(marks: Marks) -> None:
         to = getattr(loads, "map_location", None) or {}
         saved_on = next((flag for flag in flags if flag.startswith("cuda:")), None)
         if saved_on and isinstance(to, dict):  # torch has applied any other map_location already.
-            mark = marks.meaning(to.get(saved_on, saved_on))
+            mark = marks.for_device(to.get(saved_on, saved_on))
             marks.put(tensor, mark and mark._replace(is_certain=flags[saved_on]))
 
 
 def _watch_storages(marks: Marks) -> None:
+    """torch.load applies `map_location` to storages, and not to tensors, so simulate those too."""
+
     def restore(storage: Any, location: str) -> Any:
         return to_a_gpu(None, storage, location) if location.startswith("cuda") else None
 
@@ -239,16 +247,16 @@ def _watch_storages(marks: Marks) -> None:
 
     def device_of(storage: Any) -> Any:
         truth = super(torch.UntypedStorage, storage).device
-        is_pretended = truth.type == "cpu" and believes(sys._getframe(1))
-        return marks.device(marks.of(storage), for_believer=True) if is_pretended else truth
+        is_simulated = truth.type == "cpu" and sees_gpus(sys._getframe(1))
+        return marks.device(marks.of(storage), for_program=True) if is_simulated else truth
 
-    torch.serialization.register_package(_BEFORE_CUDAS, lambda storage: None, restore)
+    torch.serialization.register_package(_PRIORITY, lambda storage: None, restore)
     patch("torch:UntypedStorage.cuda")(to_a_gpu)
     torch.UntypedStorage.device = property(device_of)  # type: ignore[assignment]
 
 
 def mark_what_was_shipped(marks: Marks) -> None:
-    """The notebook has no pretend GPU, so the tensors that it sent are on the CPU."""
-    for item in gc.get_objects():
-        if issubclass(type(item), torch.Tensor) and marks.of(item) == PROBABLY_CPU:
-            marks.put(item, Mark(None))
+    """Mark the tensors that the launching process has sent as certainly being on the CPU."""
+    for tensor in cpython.instances_of(torch.Tensor):
+        if marks.of(tensor) == PROBABLY_CPU:  # Unpickling gives a tensor this mark.
+            marks.put(tensor, Mark(None))

@@ -1,4 +1,4 @@
-"""Ranks import this, so it needs nothing but torch."""
+"""Moves an exercise's inputs to the simulated GPU. Ranks import this, so it needs only torch."""
 
 import pickle
 
@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_map_only
 
 
 class OnTheGpu:
-    """Unpickles as the pickled arguments that it holds, with their tensors moved."""
+    """Unpickling this gives the arguments that it holds, with their tensors on the GPU."""
 
     def __init__(self, data, with_models):
         self.args = data, with_models
@@ -18,7 +18,7 @@ class OnTheGpu:
 
 
 def moved(data, with_models):
-    if with_models:  # Whatever model the exercise then makes is on the GPU, as after `.cuda()`.
+    if with_models:  # Put every model that the exercise makes on the GPU, as `.cuda()` would.
         module.register_module_buffer_registration_hook(lambda _, name, buffer: buffer.cuda())
         module.register_module_parameter_registration_hook(_to_the_gpu)
     return tree_map_only(torch.Tensor, lambda tensor: tensor.cuda(), pickle.loads(data))

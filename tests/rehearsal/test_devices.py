@@ -1,4 +1,4 @@
-"""Pretend GPUs: what they answer, what they refuse, and above all what they let through."""
+"""Simulated GPUs: what they answer, what they refuse, and above all what they let through."""
 
 import copy
 import functools
@@ -26,7 +26,7 @@ def rehearse(function, ranks=1, **options):
 
 
 def outcomes(expressions, ranks=1):
-    """For each, on the last rank: the device of its value, the value itself, or its error."""
+    """Evaluate each expression on the last rank. Gives a tensor's device, a value, or an error."""
 
     def work(rank):
         found = {}
@@ -291,7 +291,7 @@ def test_a_checkpoint_of_a_rehearsal_loads_without_a_gpu(tmp_path):
     assert torch.load(tmp_path / "file").is_cpu
 
 
-def test_the_pretence_holds_in_threads_and_in_backward():
+def test_the_gpus_are_simulated_in_threads_and_in_backward():
     def work(rank):
         seen = []
 
@@ -392,7 +392,8 @@ def test_fsdp_moves_the_model_and_the_batch_itself(generation):
             loss.backward()
             optimizer.step()
         dist.all_reduce(loss)
-        assert {part.is_cuda for part in model.parameters()} == {generation == 2}  # 1 offloads.
+        # Only the first generation of FSDP was asked to keep its parameters on the CPU.
+        assert {part.is_cuda for part in model.parameters()} == {generation == 2}
         whole = StateDictOptions(full_state_dict=True, cpu_offload=True)
         assert all(part.is_cpu for part in get_model_state_dict(model, options=whole).values())
         return loss.device

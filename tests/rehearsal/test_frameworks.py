@@ -82,7 +82,7 @@ def test_accelerate_finds_its_gpus_and_joins_uneven_batches():
     assert ddplab.launch(work, 2, rehearse=True, timeout=120).results == [2, 1]
 
 
-def test_transformers_is_told_to_fetch_no_kernels_for_pretend_gpus(monkeypatch):
+def test_transformers_is_told_to_fetch_no_kernels_for_simulated_gpus(monkeypatch):
     monkeypatch.setenv("USE_HUB_KERNELS", "YES")
 
     def work(rank):

@@ -1,4 +1,4 @@
-"""Scripts that start their own ranks: run once, with real children that are followed."""
+"""Scripts that start their own ranks. ddplab runs such a script once, and follows its children."""
 
 import pytest
 
@@ -165,7 +165,7 @@ def test_a_rehearsal_that_trains_without_a_collective_is_not_called_ok(run):
     assert done.returncode == 3 and "never called a collective" in report["reason"]
 
 
-def test_a_last_lot_without_a_group_does_not_hide_the_one_that_was_checked(run):
+def test_later_ranks_without_a_process_group_do_not_hide_those_that_were_checked(run):
     done, report = run(script("fork(2); mp.start_processes(print, (), 2, start_method='fork')"))
     assert (done.returncode, report["checked"]) == (0, "2 ranks, 1 collective")
     assert "This report is on number 1" in report["notes"][0]

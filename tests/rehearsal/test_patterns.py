@@ -26,7 +26,7 @@ WITHOUT_TENSORS = {"EvalSampler", "ShardedStream", "Metric", "plain", "source", 
 
 
 def on_gpus(rank, device, folder):
-    """What each pattern returns, by name."""
+    """Run every pattern. For each, return the device types of the tensors in its result."""
     torch.manual_seed(rank)
     scores, labels = torch.rand(4 + rank).to(device), (torch.arange(4 + rank) % 2).to(device)
     even, found = scores[:4], {}
@@ -74,7 +74,7 @@ def on_gpus(rank, device, folder):
         float(p.plain.gathered_auroc(scores, labels)),
         p.plain.all_gather_in_order(even.tolist(), list(range(rank, 8, 2))),
     ]
-    if device == "cuda":  # These trust their input to be where the backend wants it.
+    if device == "cuda":  # These do not move their input, so under NCCL it must be on the GPU.
         found["plain"] += [
             p.plain.mean(scores),
             p.plain.binned_auroc(scores, labels),
@@ -97,12 +97,12 @@ def test_each_pattern_takes_either_device_under_nccl_and_answers_on_it(device, t
         assert {name for name, devices in found.items() if devices - {device}} == set()
 
 
-# follow_the_device starts on the CPU, and its own check moves it.
+# We leave out follow_the_device, because that exercise's check moves the inputs itself.
 SOLVED = [n for n, e in EXERCISES.items() if isinstance(e, Solve) and n != "follow_the_device"]
 
 
 @pytest.mark.parametrize("name", sampled(SOLVED, slow=SOLVED[::10]))
-def test_each_solution_passes_with_its_inputs_on_pretend_gpus(name, monkeypatch):
+def test_each_solution_passes_with_its_inputs_on_simulated_gpus(name, monkeypatch):
     packed = attempts._packed
 
     def on_the_gpu(given):  # A mystery's script must move its own model.
