@@ -1,11 +1,12 @@
-"""Correct gather, barrier, data, metric and ring code, for real jobs.
+"""Correct code for gathers, agreement, data loading, metrics and checkpoints, for real jobs.
 
 To learn an idea, start in `plain/`, where each takes about twenty lines. The modules here are the
-hardened versions, to use. `source(pattern)` shows the code of either.
+versions to use, because they check their input and handle the edge cases. `source(pattern)` shows
+the code of either version.
 
-Whatever communicates takes `group=`, and works without a process group too, as one rank. Unless
-its docstring says otherwise, every rank of the group must make the call. Bad input on one rank
-raises on all of them, so that none is left waiting.
+Everything that communicates takes `group=`. It also works without a process group, as a single
+rank. Unless its docstring says otherwise, every rank of the group must make the call. Bad input on
+one rank raises an error on all ranks, so that no rank is left waiting.
 
 The folder imports only torch and NumPy: copy it into your own project if you like.
 """

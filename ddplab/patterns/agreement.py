@@ -1,10 +1,11 @@
-"""Taking turns and deciding together. "Rank zero" is the first rank of the group.
+"""Work that only one rank does, and decisions that all ranks must make alike.
 
-While rank zero works, the others wait in a collective, for no longer than the group's timeout.
-On NCCL that is ten minutes by default, and then the watchdog ends the job. For longer work, make
-a patient group on every rank when the job starts, and pass it as `group`:
+"Rank zero" is the first rank of the group. While rank zero works, the other ranks wait in a
+collective, for no longer than the group's timeout. On NCCL that is ten minutes by default, and then
+NCCL's watchdog ends the job. For longer work, make a group with a long timeout on every rank when
+the job starts, and pass it as `group`:
 
-    patient = dist.new_group(backend="gloo", timeout=datetime.timedelta(hours=6))
+    slow_group = dist.new_group(backend="gloo", timeout=datetime.timedelta(hours=6))
 """
 
 import contextlib
@@ -27,10 +28,10 @@ Result = TypeVar("Result")
 
 @contextlib.contextmanager
 def rank_zero_first(group: Group = None) -> Iterator[None]:
-    """Rank zero runs the block, to fill a cache say, and then the others run it.
+    """Rank zero runs the block first, for example to fill a cache. Then the other ranks run it.
 
-    The block must hold no collective. If it raises on rank zero, the others raise too.
-    It must end within the group's timeout: for a long one, pass a gloo group with a long timeout.
+    The block must not contain a collective. If it raises on rank zero, the other ranks raise too.
+    It must end within the group's timeout, so for slow work pass a gloo group with a long timeout.
     """
     world = World(group)
     no_problem: Problem | None = None
@@ -42,7 +43,7 @@ def rank_zero_first(group: Group = None) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        world.share(Problem.of(error))
+        world.share(Problem.from_error(error))
         raise
     world.share(no_problem)
 
@@ -55,7 +56,7 @@ def on_rank_zero(fn: Callable[[], Result], group: Group = None) -> Result:
     world = World(group)
     if world.size == 1:
         return fn()
-    message: list[Any] = [None, None]  # the result; the exception
+    message: list[Any] = [None, None]  # [the pickled result, the exception]
     error = None
     if world.rank == 0:
         try:
@@ -63,18 +64,19 @@ def on_rank_zero(fn: Callable[[], Result], group: Group = None) -> Result:
             save_for_other_ranks(result, file := io.BytesIO())
             message[0] = file.getvalue()
         except BaseException as caught:
-            error, message[1] = caught, _portable(caught, world.ranks[0])
+            error, message[1] = caught, _picklable_error(caught, world.ranks[0])
     dist.broadcast_object_list(message, world.ranks[0], group=group)
     if message[1] is not None:
         raise error or message[1]
     if world.rank == 0:
         return result
-    # Plain pickle would put every rank's copy on rank zero's GPU. "cuda" is the rank's own.
+    # Plain pickle would put every rank's copy of a tensor on rank zero's GPU. The device "cuda",
+    # without a number, is each rank's current GPU.
     to_own_gpu = {f"cuda:{number}": "cuda" for number in range(torch.cuda.device_count())}
     return cast(Result, torch.load(io.BytesIO(message[0]), to_own_gpu, weights_only=False))
 
 
-def _portable(error: BaseException, rank: int) -> BaseException:
+def _picklable_error(error: BaseException, rank: int) -> BaseException:
     try:
         copy: BaseException = pickle.loads(pickle.dumps(error))
     except Exception:
@@ -94,7 +96,7 @@ def all_ranks(flag: object, group: Group = None) -> bool:
 
 
 def votes(ask: Callable[[], object], world: World) -> list[bool]:
-    """Every rank's answer, in one all_reduce, which is cheap enough for each step of a loop.
+    """Every rank's `bool(ask())`. This takes one all_reduce, so it is cheap enough for each step.
 
     If `ask` raises on any rank, every rank raises.
     """
@@ -121,19 +123,19 @@ def reduce_dict(
     `weights` is one number, such as this rank's count of samples, or one for each name. A value
     with weight 0 is left out, even if it is NaN, as the mean of an empty shard is.
     """
-    with World(group).together() as step:
+    with World(group).together() as shared:
         mine = {}
         for name, value in values.items():
             weight = _number(weights[name] if isinstance(weights, Mapping) else weights)
             if not 0 <= weight < math.inf:
                 raise ValueError(f"the weight of {name!r} is {weight}, not a number from 0 up.")
             mine[name] = (_number(value) * weight if weight else 0.0, weight)
-        step.mine = mine
+        shared.mine = mine
 
-    # By name, never by position: two ranks may have built their dicts in different orders.
+    # Match values by name, because two ranks may have built their dicts in different orders.
     sums: dict[str, tuple[float, float]] = {}
-    for theirs in step.everyones:
-        for name, (total, weight) in theirs.items():
+    for of_one_rank in shared.by_rank:
+        for name, (total, weight) in of_one_rank.items():
             before = sums.get(name, (0.0, 0.0))
             sums[name] = before[0] + total, before[1] + weight
     if empty := [name for name, (_, weight) in sums.items() if not weight]:

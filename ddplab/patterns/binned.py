@@ -1,4 +1,9 @@
-"""Curves and areas in constant memory: a count of positives and of negatives for each bin."""
+"""Approximate ROC and precision-recall curves, and their areas, in constant memory.
+
+The range of scores is cut into bins, and each rank counts its positives and negatives in each bin.
+Counts can be added up, so the ranks only need to all-reduce them. The price is that scores in the
+same bin count as tied. plain/auroc_by_bins.py is the short version.
+"""
 
 import functools
 import math
@@ -18,27 +23,31 @@ _ROUNDING = 1e-12
 def _edges(bins: int, low: float, high: float) -> Tensor:
     """The bins' lower edges, rounded down to numbers that a float32 can hold.
 
-    The float32 0.01 is a little below the float64 0.01. With an edge at or below both, they
-    share a bin, and `score >= edge` has one answer in whichever dtype it is worked out.
+    For example, the float32 0.01 is a little below the float64 0.01. If the edge is at or below
+    both, they fall into the same bin, and `score >= edge` gives the same answer in either dtype.
     """
     width = (high - low) / bins
     exact = low + width * torch.arange(bins, dtype=torch.float64, device="cpu")
     nearest = exact.float()
     below = nearest.nextafter(nearest.new_tensor(-math.inf))
     rounded = nearest.where(nearest <= exact, below).double()
-    return rounded.where(exact - rounded < width / 10, exact)  # unless the bins are too narrow
+    # Keep the exact edge where rounding would move it by a tenth of a bin or more.
+    return rounded.where(exact - rounded < width / 10, exact)
 
 
 @functools.lru_cache(maxsize=32)
 def _upper_edges(bins: int, low: float, high: float, device: torch.device) -> Tensor:
-    """Where each bin ends. We keep these, because making them takes longer than binning a batch."""
+    """Where each bin ends. This is cached, because it takes longer than binning a batch."""
     edges = _edges(bins, low, high)
-    # The last bin has no end. No score is at or above NaN, not even an infinite one.
+    # The last bin has no upper edge. NaN stands for that, because `score >= NaN` is always false.
     return torch.cat([edges[1:], edges.new_tensor([math.nan])]).to(device)
 
 
 class Binned(Scored):
-    """Scores in one bin count as tied. Those outside `low` to `high` go into the end bins."""
+    """The base class of the binned metrics.
+
+    Scores in one bin count as tied. Scores outside `low` to `high` go into the first or last bin.
+    """
 
     def __init__(
         self,
@@ -59,7 +68,8 @@ class Binned(Scored):
         return f"bins={self.bins}, low={self.low}, high={self.high}, {super().extra_repr()}"
 
     def empty(self) -> dict[str, Tensor]:
-        counts = torch.zeros(self.columns, self.bins, 2, dtype=torch.int64)  # negative, positive
+        # The last dimension holds the count of negatives, and then the count of positives.
+        counts = torch.zeros(self.columns, self.bins, 2, dtype=torch.int64)
         return {"counts": counts, "outside": torch.zeros((), dtype=torch.int64)}
 
     def add(self, scores: Tensor, labels: Tensor) -> None:
@@ -80,9 +90,10 @@ class Binned(Scored):
         self.state = {"counts": counts, "outside": outside}
 
     def _bins_of(self, scores: Tensor) -> Tensor:
-        """Each score's bin: compute its nearest edge, and compare to see on which side it lies.
+        """The index of each score's bin, as torch.bucketize gives it, but several times faster.
 
-        That gives what torch.bucketize would, several times faster.
+        We find the nearest edge by arithmetic, and then compare to see on which side the score
+        lies.
         """
         edges = _upper_edges(self.bins, self.low, self.high, self.device)
         width = (self.high - self.low) / self.bins
@@ -121,16 +132,16 @@ class BinnedAveragePrecision(Binned):
 
 
 class BinnedAUROC(Binned):
-    """The AUROC of the binned scores. `bounds` says how far off that can be."""
+    """The AUROC of the binned scores. `bounds` says how far that can be from the exact AUROC."""
 
     def result(self, world: World) -> Tensor:
         return self.averaged(tally.auroc() for tally in self.tallies(world))
 
     def bounds(self) -> tuple[Tensor, Tensor]:
-        """An interval that holds the exact AUROC. Call it on every rank, as `compute`.
+        """An interval that contains the exact AUROC. Like `compute`, call it on every rank.
 
-        Only a positive and a negative that share a bin have an unknown order. Each such pair
-        was counted as half a win, and is in truth worth between none and one.
+        AUROC is the share of (positive, negative) pairs in which the positive scores higher. Only a
+        pair in the same bin has an unknown order. It was counted as 1/2, and is truly 0, 1/2 or 1.
         """
         intervals = []
         for tally in self.tallies(self._checked_world()):

@@ -1,4 +1,8 @@
-"""Exact curves. A curve has a point for each distinct score, so every rank gathers all scores."""
+"""Exact ROC and precision-recall curves.
+
+A curve has a point for each distinct score, so every rank gathers all the scores. If that takes too
+much memory, use binned.py. For only the area under a curve, use ranking.py.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +18,10 @@ from .world import World
 
 
 class Exact(Scored):
-    """Keeps this rank's scores and labels: 5 bytes for each float32 score."""
+    """The base class of the exact metrics. It keeps this rank's scores and labels.
+
+    That takes 5 bytes for each float32 score.
+    """
 
     def empty(self) -> list[tuple[Tensor, Tensor]]:
         return []
@@ -24,18 +31,19 @@ class Exact(Scored):
         if scores.dtype != torch.float32:
             is_narrow = scores.is_floating_point() and scores.itemsize <= 4
             scores = scores.float() if is_narrow else exactly_double(scores)
-        if scores.numel():  # Copies, since the caller may reuse its tensors.
+        if scores.numel():  # Keep copies, because the caller may overwrite its tensors.
             self.state.append((scores.clone(), labels.to(torch.bool, copy=True)))
 
     def local(self) -> Iterator[tuple[Array, Array]]:
-        """This rank's scores and labels, one label at a time."""
+        """This rank's scores and 0/1 labels, for one column (one of `num_labels`) at a time."""
         empty = torch.empty(0, self.columns, dtype=torch.float32)
         scores, labels = zip(*self.state or [(empty, empty.bool())], strict=True)
         for column in range(self.columns):
             yield self._joined(scores, column), self._joined(labels, column)
 
     def _joined(self, batches: tuple[Tensor, ...], column: int) -> Array:
-        if self.columns > 1:  # We slice only if we must, because there may be very many batches.
+        # Skip the slicing for one column, since it is slow for very many batches.
+        if self.columns > 1:
             batches = tuple(batch[:, column] for batch in batches)
         return torch.cat(batches).flatten().cpu().numpy()
 
@@ -43,7 +51,7 @@ class Exact(Scored):
         for mine in self.local():
             parts = all_gather_ragged([torch.from_numpy(array) for array in mine], world.group)
             scores, labels = (np.concatenate([part[k].numpy() for part in parts]) for k in (0, 1))
-            yield Tally.of(scores, labels)
+            yield Tally.from_scores(scores, labels)
 
 
 class ROC(Exact):
@@ -61,7 +69,7 @@ class PrecisionRecallCurve(Exact):
 
 
 class GatheredAUROC(Exact):
-    """AUROC from a gather of all scores. The one in ranking.py gets the same number without it."""
+    """AUROC from a gather of all scores. The tests check it beside the AUROC in ranking.py."""
 
     def result(self, world: World) -> Tensor:
         return self.averaged(tally.auroc() for tally in self.tallies(world))

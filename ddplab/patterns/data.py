@@ -1,4 +1,4 @@
-"""Dealing samples out to ranks, and keeping loops of different lengths in step."""
+"""Dividing samples among the ranks, and keeping loops of different lengths from hanging."""
 
 import itertools
 import multiprocessing
@@ -17,10 +17,13 @@ Item = TypeVar("Item")
 
 
 class EvalSampler(DistributedSampler[int]):
-    """Every sample exactly once. DistributedSampler repeats some, to make shards equally long.
+    """A sampler that gives every sample to exactly one rank, exactly once.
 
-    So shards differ in length, and may be empty: keep collectives out of the loop over them.
-    It is a DistributedSampler because Lightning would shard any other sampler a second time.
+    DistributedSampler repeats some samples to make the shards equally long, which biases metrics.
+    Here the shards differ in length and may be empty, so keep collectives out of the loop.
+
+    This class derives from DistributedSampler because Lightning would shard any other sampler a
+    second time.
     """
 
     def __init__(self, dataset: Sized, group: Group = None) -> None:
@@ -37,23 +40,26 @@ class EvalSampler(DistributedSampler[int]):
         return vars(self) | {"group": name_of(self.group)}
 
     def _shard(self) -> range:
-        # Looked up late, since a Trainer makes its process group after you make your loader.
+        # Look up the rank only now, because a Trainer makes its process group after your loader.
         world = World(self.group)
         self.rank, self.num_replicas = world.rank, world.size
         return range(world.rank, len(self.dataset), world.size)  # type: ignore[arg-type]
 
 
 class _Place(NamedTuple):
+    """A process, with its rank and world size. Saved jobs may refer to this class by name."""
+
     pid: int
     rank: int
     ranks: int
 
 
 class ShardedStream(IterableDataset[Item]):
-    """Deals a stream's items out to the ranks, and a rank's to its DataLoader workers.
+    """Divides a stream's items among the ranks, and among each rank's DataLoader workers.
 
-    Each reads the whole stream and skips the others' items, so it must come in the same order
-    everywhere, and must not shard itself. If reading is costly, shard a list of files with this.
+    Every worker reads the whole stream, and skips the items that belong to other workers. So the
+    stream must have the same order everywhere, and must not shard itself. If reading is costly, use
+    this on a list of files instead.
     """
 
     _pickled_at: _Place | None = None
@@ -73,8 +79,9 @@ class ShardedStream(IterableDataset[Item]):
     def _place(self) -> _Place:
         """The rank and the world size to shard by.
 
-        A spawned DataLoader worker has no process group, so it uses those that its parent pickled.
-        Any other process that gets a copy, from rank zero or from a file, looks up its own.
+        A spawned DataLoader worker has no process group, so it uses the values that its parent
+        pickled. Any other process looks up its own rank, even if it got this object from rank zero
+        or from a file.
         """
         parent, sent = multiprocessing.parent_process(), self._pickled_at
         if not is_distributed() and sent and parent and sent.pid == parent.pid:
@@ -86,8 +93,9 @@ class ShardedStream(IterableDataset[Item]):
 def in_step(iterable: Iterable[Item], group: Group = None) -> Iterator[Item]:
     """Yield items for as long as every rank has one. Warns if that leaves data unread.
 
-    Use it where the loop must hold a collective, as backward() does. It adds one small
-    all_reduce a step. To leave such a loop early, leave it together, with any_rank.
+    Use it for a loop that contains a collective, such as backward() under DDP. It adds one small
+    all_reduce to each step. To leave such a loop early, all ranks must leave in the same step:
+    decide that with `any_rank`.
     """
     world, upcoming = World(group), _Upcoming(iterable)
     for step in itertools.count():
@@ -110,6 +118,6 @@ class _Upcoming:
         self.item: Any = None
 
     def fetch(self) -> bool:
-        """Whether there was one."""
+        """Fetch the next item, and return whether there was one."""
         self.item = next(self._items, self)
         return self.item is not self

@@ -1,6 +1,7 @@
-"""Files that survive a crash: atomic writes, locks and checksums.
+"""Saving files so that a crash, or a second job, cannot destroy the last good save.
 
-The folder of `save_job`: which save is the last one, and who may replace it.
+The first half has the tools: atomic writes, locks and checksums. The second half manages the folder
+of `save_job`, which looks like this:
 
     folder/latest                   the name of the last save that was finished
     folder/save-RUN-ID/             a finished save, where RUN names the process that wrote it
@@ -29,8 +30,14 @@ import torch
 if sys.platform != "win32":
     import fcntl
 
+_NAME = re.compile(r"save-(?P<run>[0-9a-f]{32})(-[0-9a-f]{8})?")
+_PARTIAL = re.compile(rf"{_NAME.pattern}\.partial")
+# A lock takes a file descriptor, and a job may use a new folder for each save. So only this many of
+# the latest folders stay locked.
+_MOST_LOCKS = 64
 
-def lock(descriptor: int, *, shared: bool = False) -> bool:
+
+def _try_lock(descriptor: int, *, shared: bool = False) -> bool:
     """Lock an open file or folder. Raises BlockingIOError if someone else holds the lock.
 
     The operating system releases a lock when its process ends, even after SIGKILL, so a lock never
@@ -78,21 +85,24 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
 
 
 def _new_locked_file(folder: Path) -> IO[bytes]:
-    """Tries again if another writer removes the new file in the moment before we lock it."""
+    """Create and lock a temporary file.
+
+    Until we have locked the file, another writer may remove it as abandoned. We then try again.
+    """
     while True:
         file = (folder / f".{uuid.uuid4().hex}.partial").open("xb")
         with contextlib.suppress(BlockingIOError):
-            lock(file.fileno())
+            _try_lock(file.fileno())
             if os.path.exists(file.name):
                 return file
         file.close()
 
 
 def _remove_abandoned_files(folder: Path) -> None:
-    """A writer locks its temporary file. So if we can lock that file, its writer was killed."""
+    """Remove the temporary files of killed writers. A live writer holds a lock on its file."""
     for partial in folder.glob(f".{'[0-9a-f]' * 32}.partial"):
         with contextlib.suppress(OSError), partial.open("rb") as file:
-            if lock(file.fileno(), shared=True):
+            if _try_lock(file.fileno(), shared=True):
                 partial.unlink()
 
 
@@ -126,9 +136,7 @@ def verify_checksums(file: IO[bytes], name: object) -> None:
     file.seek(0)
 
 
-_NAME = re.compile(r"save-(?P<run>[0-9a-f]{32})(-[0-9a-f]{8})?")
-_PARTIAL = re.compile(rf"{_NAME.pattern}\.partial")
-_MOST_LOCKS = 64  # Each lock takes a file descriptor, and a job may use a new folder for each save.
+# The folder of `save_job`
 
 
 def last_save(folder: Path) -> Path | None:
@@ -158,15 +166,21 @@ def _writer(save: Path) -> str | None:
     return match["run"] if (match := _NAME.fullmatch(save.name)) else None
 
 
-class Run:
-    """What this process has saved and resumed. Only rank zero writes to the folder through it."""
+class _JobRun:
+    """Remembers what this process has saved and resumed, to decide which saves it may replace.
+
+    Every rank has one of these, but only rank zero begins and finishes a save.
+    """
 
     def __init__(self) -> None:
         self._locks: dict[tuple[int, int], int] = {}
         self.start_afresh()
 
     def start_afresh(self) -> None:
-        """A forked process, such as a DataLoader worker, must not keep its parent's locks."""
+        """Become a new run. This is called after a fork too, for example in a DataLoader worker.
+
+        The child must not hold its parent's locks, or they could outlive the parent.
+        """
         while self._locks:
             os.close(self._locks.popitem()[1])
         self.name = uuid.uuid4().hex
@@ -179,21 +193,25 @@ class Run:
 
     def begin_save(self, folder: Path) -> str:
         """Claim the folder, and return the name under which the ranks write the new save."""
-        self._replaceable_save(folder)  # Before locking, so that we never lock the owner out.
+        # Check before locking, or a refused job would lock out the folder's owner.
+        self._replaceable_save(folder)
         folder.mkdir(parents=True, exist_ok=True)
         if self._lock(folder):
-            _remove_partial_saves(folder)  # Now, because the new save may need the space.
+            # Remove these now, because the new save may need the space.
+            _remove_partial_saves(folder)
         return f"save-{self.name}-{uuid.uuid4().hex[:8]}.partial"
 
     def finish_save(self, partial: Path) -> None:
         """Make the new save the latest, and only then delete the previous one."""
         folder, new = partial.parent.resolve(), partial.with_suffix("")
-        old = self._replaceable_save(folder)  # Again, since a lock may not reach other machines.
+        # Check again, because a job on another machine may not have seen our lock.
+        old = self._replaceable_save(folder)
         with replacing(folder / "latest") as file:
             file.write(new.name.encode())
             partial.rename(new)
         if old and old.parent == folder and _writer(old):
-            with contextlib.suppress(OSError):  # Renamed first, so that half a save is never left.
+            # Rename the old save before deleting it, so that half a save never looks finished.
+            with contextlib.suppress(OSError):
                 old.rename(f"{old}.partial")
         _remove_partial_saves(folder)
 
@@ -216,17 +234,17 @@ class Run:
         )
 
     def _lock(self, folder: Path) -> bool:
-        """Whether we hold the folder's lock. We keep the lock until this process ends."""
+        """Lock the folder until this process ends. Returns False if the system has no locks."""
         if sys.platform == "win32":
             return False
-        # By inode, because the folder may have been deleted and made again under the same name.
+        # Identify the folder by inode, because it may have been deleted and made again.
         status = folder.stat()
         key = status.st_dev, status.st_ino
         self._locks[key] = self._locks.pop(key, 0) or os.open(folder, os.O_RDONLY)
         if len(self._locks) > _MOST_LOCKS:
             os.close(self._locks.pop(next(iter(self._locks))))
         try:
-            return lock(self._locks[key])
+            return _try_lock(self._locks[key])
         except BlockingIOError:
             raise ValueError(
                 f"{folder} is in use: a process that has saved into it is still running. Use "
@@ -240,6 +258,6 @@ def _remove_partial_saves(folder: Path) -> None:
             shutil.rmtree(path, ignore_errors=True)
 
 
-this_run = Run()
+this_run = _JobRun()
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=this_run.start_afresh)

@@ -1,9 +1,16 @@
-"""Gathers of tensors whose lengths differ, with checks. Each has a short version in plain/.
+"""Gathers for tensors whose lengths differ between the ranks.
 
-The tuned gather: any shapes, any dtypes, nested. Read plain/pad_and_trim.py first.
+`dist.all_gather` needs the same shape on every rank. There are two ways around that.
 
-Each rank sends a description of its data, with the small tensors inside it, so ten of them cost
-no more than one. A large tensor follows by itself, straight into the result, without padding.
+`all_gather_padded` pads each tensor to the longest, gathers, and trims the padding off again.
+plain/pad_and_trim.py is its short version, so read that first.
+
+`all_gather_ragged` takes nested data with tensors of any shape and dtype. Each rank first sends a
+pickled description of its data. Small tensors travel inside that description, so ten of them need
+no more collectives than one. Each large tensor is then broadcast separately, straight into the
+result and without padding.
+
+`all_gather_in_order` and `all_gather_with_grad` are built on these two.
 """
 
 import math
@@ -19,81 +26,127 @@ from torch import Tensor
 from .transport import as_bytes, refuse_sharded, replace, sendable
 from .world import Group, World, require_same
 
-_SMALL = 32 * 1024  # bytes
+_SMALL = 32 * 1024  # A tensor of up to this many bytes travels inside the description.
 
 
-@dataclass
-class _Slot:
-    """Stands for a tensor in a description."""
+class Stages(NamedTuple):
+    """What a rank holds after each stage of `all_gather_padded`. The course draws these."""
 
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    device_type: str
-    content: bytes | None = None  # None for a large tensor
+    sizes: list[int]
+    padded: Tensor
+    gathered: list[Tensor]
+    trimmed: list[Tensor]
+
+
+def all_gather_padded(tensor: Tensor, group: Group = None) -> list[Tensor]:
+    """Every rank's tensor. They may differ in their first dimension, and in nothing else."""
+    return padded_stages(tensor, group).trimmed
+
+
+def padded_stages(tensor: Tensor, group: Group = None) -> Stages:
+    world = World(group)
+
+    # 1. Sizes. Every rank learns how many rows the others have.
+    with world.together() as shared:
+        refuse_sharded(tensor)
+        shared.mine = len(tensor), (tensor.dtype, list(tensor.shape[1:]))
+    sizes = [size for size, _ in shared.by_rank]
+    world.require_same("the dtype and shape of a row", [row for _, row in shared.by_rank])
+
+    # 2. Pad, because all_gather needs one shape on all ranks.
+    padded = tensor.new_zeros((max(sizes), *tensor.shape[1:]), device=world.device)
+    padded[: len(tensor)] = tensor.detach()  # [longest, ...]
+
+    # 3. Gather.
+    gathered = [padded.clone() for _ in sizes]  # size × [longest, ...], on every rank
+    if world.size > 1:
+        dist.all_gather([sendable(part) for part in gathered], sendable(padded), group=group)
+
+    # 4. Trim, or the padding would count as data.
+    trimmed = [rows[:size].to(tensor.device) for rows, size in zip(gathered, sizes, strict=True)]
+    return Stages(sizes, padded, gathered, trimmed)
 
 
 def all_gather_ragged(data: Any, group: Group = None) -> list[Any]:
     """Every rank's `data`: a tensor, or dicts, lists and tuples of tensors and plain values.
 
-    All ranks must have tensors in the same places. Their shapes and dtypes may differ. Each comes
-    back as a copy without gradients, on the device of the caller's own tensor in that place.
+    All ranks must have tensors under the same keys and indices, but their shapes and dtypes may
+    differ. Each tensor comes back as a copy without gradients. It is put on the same device as the
+    corresponding tensor that this rank passed in.
     """
-    return exchange(data, World(group), must_be_alike=True)
+    return _all_gather_nested(data, World(group), must_be_alike=True)
 
 
-def exchange(data: Any, world: World, *, must_be_alike: bool) -> list[Any]:
+def _all_gather_nested(data: Any, world: World, *, must_be_alike: bool) -> list[Any]:
     """Every rank's `data`. With `must_be_alike`, all ranks must have tensors at the same paths.
 
     A tensor arrives on the device of this rank's tensor at the same path. If this rank has none
     there, it arrives on the type of device that it was sent from.
     """
-    with world.together() as step:
-        parcel = _Parcel(data, world)
-        step.mine = parcel.paths, parcel.description
+    with world.together() as shared:
+        packed = _Packed(data, world)
+        shared.mine = packed.paths, packed.description
     if must_be_alike:
-        _require_same_structure(world, [paths for paths, _ in step.everyones])
+        _require_same_structure(world, [paths for paths, _ in shared.by_rank])
 
-    unpacked = [parcel.unpack(step.everyones[place][1], place) for place in range(world.size)]
+    unpacked = [
+        packed.unpack(shared.by_rank[group_rank][1], group_rank) for group_rank in range(world.size)
+    ]
     transfers = [
         dist.broadcast(as_bytes(tensor), source, group=world.group, async_op=True)
         for source, (_, large) in zip(world.ranks, unpacked, strict=True)
         if world.size > 1
         for tensor in large
     ]
-    return parcel.deliver(unpacked, transfers)
+    return packed.finish(unpacked, transfers)
 
 
 def gather_ragged(data: Any, dst: int = 0, group: Group = None) -> list[Any] | None:
-    """As all_gather_ragged, but only the rank `dst`, a global rank, gets the list."""
+    """Like all_gather_ragged, but only the global rank `dst` gets the list. Others get None."""
     world = World(group)
-    with world.together() as step:
+    with world.together() as shared:
         if dst not in world.ranks:
             raise ValueError(f"dst={dst!r} is not among the group's ranks, {world.ranks}.")
-        parcel = _Parcel(data, world)
-        step.mine = parcel.paths, dst
-    world.require_same("dst", [root for _, root in step.everyones])
-    _require_same_structure(world, [paths for paths, _ in step.everyones])
+        packed = _Packed(data, world)
+        shared.mine = packed.paths, dst
+    world.require_same("dst", [root for _, root in shared.by_rank])
+    _require_same_structure(world, [paths for paths, _ in shared.by_rank])
 
     is_dst = world.ranks[world.rank] == dst
-    descriptions = [parcel.description] * world.size
+    descriptions = [packed.description] * world.size
     if world.size > 1:
-        dist.gather_object(parcel.description, descriptions if is_dst else None, dst, group)
+        dist.gather_object(packed.description, descriptions if is_dst else None, dst, group)
     if not is_dst:
-        for tensor in parcel.large:
+        for tensor in packed.large:
             dist.send(as_bytes(tensor), dst, group=group)
         return None
-    unpacked = [parcel.unpack(descriptions[place], place) for place in range(world.size)]
+    unpacked = [
+        packed.unpack(descriptions[group_rank], group_rank) for group_rank in range(world.size)
+    ]
     transfers = [
         dist.irecv(as_bytes(tensor), source, group=group)
         for source, (_, large) in zip(world.ranks, unpacked, strict=True)
         if source != dst
         for tensor in large
     ]
-    return parcel.deliver(unpacked, transfers)
+    return packed.finish(unpacked, transfers)
 
 
-class _Parcel:
-    """One rank's data, ready to send."""
+@dataclass
+class _Slot:
+    """Takes a tensor's place in the pickled description of a rank's data."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device_type: str
+    content: bytes | None = None  # None for a large tensor, which is sent separately
+
+
+class _Packed:
+    """One rank's data, split into a pickled `description` and a list of `large` tensors.
+
+    A path names a tensor's position in the nested data, as in `data['boxes'][0]`.
+    """
 
     def __init__(self, data: Any, world: World) -> None:
         self._world = world
@@ -112,18 +165,21 @@ class _Parcel:
             copy = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
             slot.content = as_bytes(copy).numpy().tobytes()
         else:
-            self.large.append(self._room_for(slot).copy_(tensor.detach()))
+            self.large.append(self._empty_tensor_for(slot).copy_(tensor.detach()))
         return slot
 
-    def _room_for(self, slot: _Slot) -> Tensor:
+    def _empty_tensor_for(self, slot: _Slot) -> Tensor:
         if self._world.device.type != "cpu":
             return torch.empty(slot.shape, dtype=slot.dtype, device=self._world.device)
         # On Linux, NumPy allocates in huge pages, which are faster to fill than torch's small ones.
         memory = np.empty(math.prod(slot.shape) * slot.dtype.itemsize, dtype=np.uint8)
         return torch.from_numpy(memory).view(slot.dtype).view(slot.shape)
 
-    def unpack(self, description: bytes, place: int) -> tuple[Any, list[Tensor]]:
-        """The data of the rank at this place in the group, and its large tensors, yet to fill."""
+    def unpack(self, description: bytes, group_rank: int) -> tuple[Any, list[Tensor]]:
+        """Rebuild a rank's data from its description.
+
+        Also returns the large tensors in that data, which the caller still has to receive into.
+        """
         large: list[Tensor] = []
 
         def tensor_for(slot: _Slot, path: str) -> Tensor:
@@ -132,13 +188,14 @@ class _Parcel:
                 return torch.frombuffer(bytearray(slot.content), dtype=slot.dtype).view(slot.shape)
             if slot.content is not None:
                 return torch.empty(slot.shape, dtype=slot.dtype)
-            is_own = place == self._world.rank
-            large.append(self.large[len(large)] if is_own else self._room_for(slot))
+            is_own = group_rank == self._world.rank
+            large.append(self.large[len(large)] if is_own else self._empty_tensor_for(slot))
             return large[-1]
 
         return replace(pickle.loads(description), _Slot, tensor_for), large
 
-    def deliver(self, unpacked: list[tuple[Any, list[Tensor]]], transfers: list[Any]) -> list[Any]:
+    def finish(self, unpacked: list[tuple[Any, list[Tensor]]], transfers: list[Any]) -> list[Any]:
+        """Wait for the large tensors to arrive, and move every tensor to its final device."""
         for transfer in transfers:
             transfer.wait()
         return [
@@ -149,7 +206,7 @@ class _Parcel:
 def _require_same_structure(world: World, paths: list[set[str]]) -> None:
     if unshared := set.union(*paths) - set.intersection(*paths):
         path = min(unshared)
-        has = [path in theirs for theirs in paths]
+        has = [path in of_one_rank for of_one_rank in paths]
         raise ValueError(
             f"The ranks' data differ in structure: {path} is a tensor on rank "
             f"{world.ranks[has.index(True)]}, but not on rank {world.ranks[has.index(False)]}. "
@@ -158,48 +215,12 @@ def _require_same_structure(world: World, paths: list[set[str]]) -> None:
         )
 
 
-class Stages(NamedTuple):
-    sizes: list[int]
-    padded: Tensor
-    gathered: list[Tensor]
-    trimmed: list[Tensor]
-
-
-def all_gather_padded(tensor: Tensor, group: Group = None) -> list[Tensor]:
-    """Every rank's tensor. They may differ in their first dimension, and in nothing else."""
-    return padded_stages(tensor, group).trimmed
-
-
-def padded_stages(tensor: Tensor, group: Group = None) -> Stages:
-    world = World(group)
-
-    # 1. Sizes. Every rank learns how many rows the others have.
-    with world.together() as step:
-        refuse_sharded(tensor)
-        step.mine = len(tensor), (tensor.dtype, list(tensor.shape[1:]))
-    sizes = [size for size, _ in step.everyones]
-    world.require_same("the dtype and shape of a row", [row for _, row in step.everyones])
-
-    # 2. Pad, because all_gather needs one shape on all ranks.
-    padded = tensor.new_zeros((max(sizes), *tensor.shape[1:]), device=world.device)
-    padded[: len(tensor)] = tensor.detach()  # [longest, ...]
-
-    # 3. Gather.
-    gathered = [padded.clone() for _ in sizes]  # size × [longest, ...], on every rank
-    if world.size > 1:
-        dist.all_gather([sendable(part) for part in gathered], sendable(padded), group=group)
-
-    # 4. Trim, or the padding would count as data.
-    trimmed = [rows[:size].to(tensor.device) for rows, size in zip(gathered, sizes, strict=True)]
-    return Stages(sizes, padded, gathered, trimmed)
-
-
 def all_gather_in_order(values: Any, indices: Any, group: Group = None) -> Any:
-    """All ranks' values in dataset order, each sample once even if a sampler repeated it.
+    """All ranks' values in dataset order, with each sample once even if a sampler repeated it.
 
-    `values` is a tensor or a list with an entry for each index, or a dict of those. A list's
-    entries may be anything, such as each picture's boxes. `indices` says which samples they
-    belong to: `list(sampler)`, for instance.
+    `values` is a tensor or a list with one entry for each sample, or a dict of those. A list's
+    entries may be anything, such as each image's boxes. `indices` gives the dataset index of each
+    entry: for example, `list(sampler)`.
     """
     world = World(group)
     with world.together():
@@ -209,15 +230,15 @@ def all_gather_in_order(values: Any, indices: Any, group: Group = None) -> Any:
         for column in values.values() if isinstance(values, dict) else [values]:
             if len(column) != len(indices):
                 raise ValueError(f"there are {len(column)} values for {len(indices)} indices.")
-    everyones = exchange((values, indices.long()), world, must_be_alike=False)
+    gathered = _all_gather_nested((values, indices.long()), world, must_be_alike=False)
 
     # Leave out ranks without samples, whose empty values may have another structure or dtype.
-    places = [place for place, (_, theirs) in enumerate(everyones) if len(theirs)] or [0]
-    parts = [everyones[place][0] for place in places]
-    forms = {world.ranks[place]: _form(everyones[place][0]) for place in places}
+    senders = [group_rank for group_rank, (_, sent) in enumerate(gathered) if len(sent)] or [0]
+    parts = [gathered[group_rank][0] for group_rank in senders]
+    forms = {world.ranks[group_rank]: _form(gathered[group_rank][0]) for group_rank in senders}
     require_same("the form of the values", forms)
 
-    ordered, positions = torch.cat([theirs for _, theirs in everyones]).sort(stable=True)
+    ordered, positions = torch.cat([sent for _, sent in gathered]).sort(stable=True)
     is_first = torch.ones_like(ordered, dtype=torch.bool)
     is_first[1:] = ordered[1:] != ordered[:-1]
     return _take(parts, positions[is_first])
@@ -239,15 +260,15 @@ def _take(parts: list[Any], positions: Tensor) -> Any:
 
 
 def all_gather_with_grad(tensor: Tensor, group: Group = None) -> Tensor:
-    """All ranks' rows, joined, with gradients that flow back to the rank that made each row.
+    """All ranks' rows, concatenated. Gradients flow back to the rank that made each row.
 
-    Compute the loss of the whole batch on every rank, and call backward() on every rank. DDP
-    then gives the gradients of one process, also when the ranks' batches differ in size.
+    Compute the loss of the whole batch on every rank, and call backward() on every rank. DDP then
+    gives the same gradients as one process would, even if the ranks' batch sizes differ.
     """
     world = World(group)
-    with world.together() as step:
-        step.mine = tensor.requires_grad and torch.is_grad_enabled()
-    world.require_same("whether the tensor needs gradients", step.everyones)
+    with world.together() as shared:
+        shared.mine = tensor.requires_grad and torch.is_grad_enabled()
+    world.require_same("whether the tensor needs gradients", shared.by_rank)
     joined: Tensor = _GatherWithGrad.apply(tensor, world)  # type: ignore[no-untyped-call]
     return joined
 
@@ -261,6 +282,7 @@ class _GatherWithGrad(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        # Every rank's loss used our rows, so their gradients add up. That makes the sum
-        # world.size times too large, and DDP's average divides by exactly that.
+        # Every rank's loss used this rank's rows, so we sum the gradients from all ranks. All ranks
+        # computed the same loss, so the sum is world.size times too large. DDP's averaging then
+        # divides by exactly that.
         return ctx.world.sum(gradient).split(ctx.sizes)[ctx.world.rank], None

@@ -1,9 +1,12 @@
 """Saves and resumes a whole job: sharded models, optimizers, and each rank's own state.
 
-Each save is a folder. job_folder.py explains how saves are named, and who may replace them.
+Each save is a folder with these files:
 
-    *.distcp, .metadata     the tensors, written by torch.distributed.checkpoint
-    rank-N.pt               all else that rank N had, with a `Stored` for each tensor
+    *.distcp, .metadata     the tensors, written by torch.distributed.checkpoint (DCP)
+    rank-N.pt               the rest of rank N's state, with a `Stored` in place of each tensor
+
+tensor_store.py writes and reads the tensors. files.py explains how saves are named, and which job
+may replace them.
 """
 
 import os
@@ -29,6 +32,7 @@ from .tensor_store import load_tensors, save_tensors
 from .transport import all_equal, leaves, replace
 from .world import Group, World
 
+# These objects must be restored in place, so they may not be nested inside a plain value.
 _NOT_VALUES = (nn.Module, Optimizer, LRScheduler, DataLoader, ResumableLoader, torch.Generator)
 
 
@@ -41,10 +45,10 @@ def save_job(parts: Mapping[str, Any], folder: str | os.PathLike[str], group: Gr
     Raises a ValueError if the folder holds another job's save, or if another job is using it.
     """
     world = World(group)
-    with world.together() as step:
+    with world.together() as shared:
         states = {name: _state_of(part) for name, part in parts.items()}
-        step.mine = str(folder)
-    world.require_same("the folder", step.everyones)
+        shared.mine = str(folder)
+    world.require_same("the folder", shared.by_rank)
     new = Path(folder, on_rank_zero(lambda: this_run.begin_save(Path(folder)), group))
     try:
         mine = {"ranks": world.size, "random": resumable.random_state_with_gpu()}
@@ -55,7 +59,7 @@ def save_job(parts: Mapping[str, Any], folder: str | os.PathLike[str], group: Gr
                 torch.save(mine | {"lineage": this_run.lineage, "index": index}, file)
                 files.flush(file)
         on_rank_zero(lambda: this_run.finish_save(new), group)
-    except ValueError:  # All ranks raise it, so none goes on to make this save the latest.
+    except ValueError:  # Every rank gets this error, so no rank is still finishing the save.
         shutil.rmtree(new, ignore_errors=True)
         raise
 
@@ -63,22 +67,25 @@ def save_job(parts: Mapping[str, Any], folder: str | os.PathLike[str], group: Gr
 def resume_job(
     parts: Mapping[str, Any], folder: str | os.PathLike[str], group: Group = None
 ) -> dict[str, Any]:
-    """Load what `save_job` saved into `parts`, and restore the random state. Call it last thing.
+    """Load what `save_job` saved into `parts`, and restore the random state.
 
-    `folder` is the folder that was given to `save_job`, or one `save-…` folder inside it.
-    Returns all parts by name, with the saved plain values. If nothing has been saved yet, every
-    rank raises FileNotFoundError. It unpickles, so resume only from folders that you trust.
+    Call it just before the training loop, so that no set-up code draws random numbers after it.
+
+    `folder` is the folder that was given to `save_job`, or one `save-…` folder inside it. Returns
+    all parts by name, including the saved plain values. If nothing has been saved yet, every rank
+    raises FileNotFoundError. This unpickles, so resume only from folders that you trust.
     """
     world = World(group)
-    with world.together() as step:
+    with world.together() as shared:
         saved = last_save(Path(folder).resolve())
-        step.mine = saved and saved.name  # Machines may mount the folder in different places.
-    world.require_same("the last save", step.everyones)
+        shared.mine = saved and saved.name  # Machines may mount the folder in different places.
+    world.require_same("the last save", shared.by_rank)
     if saved is None:
         raise FileNotFoundError(f"No job has been saved in {folder}.")
     try:
         return _resume(parts, saved, world)
-    except FileNotFoundError as error:  # To the caller, this would mean that nothing was saved.
+    # The caller would take a FileNotFoundError to mean that nothing was saved.
+    except FileNotFoundError as error:
         raise ValueError(f"The save in {saved} is damaged or missing. {error}") from None
 
 
@@ -94,7 +101,7 @@ def _resume(parts: Mapping[str, Any], saved: Path, world: World) -> dict[str, An
             states = _wanted(live, mine["parts"])
         else:
             by_rank = [_read_rank(saved, rank)["parts"] for rank in range(ranks)]
-            states = _resized(parts, live, by_rank, world)
+            states = _for_new_world_size(parts, live, by_rank, world)
 
     states = load_tensors(states, saved, world, live)
     with world.together():
@@ -119,44 +126,47 @@ def _read_rank(saved: Path, rank: int) -> dict[str, Any]:
 
 
 def _index_checksum(save: Path) -> int:
-    """DCP's index says where each tensor is stored. It is the one file without a checksum."""
+    """A checksum of .metadata, where DCP lists the tensors. That file has none of its own."""
     return zlib.crc32((save / ".metadata").read_bytes())
 
 
-def _resized(
+def _for_new_world_size(
     parts: Mapping[str, Any], live: dict[str, Any], by_rank: list[dict[str, Any]], world: World
 ) -> dict[str, Any]:
-    """This rank's states, made from those that a different number of ranks saved."""
-    if any(theirs.keys() != by_rank[0].keys() for theirs in by_rank):
+    """This rank's states, made from the states that a different number of ranks saved."""
+    if any(of_one_rank.keys() != by_rank[0].keys() for of_one_rank in by_rank):
         raise ValueError(f"The ranks saved different parts, so resume on {len(by_rank)} ranks.")
     states = {}
     for name, first in _wanted(live, by_rank[0]).items():
-        part, everyones = parts.get(name), [theirs[name] for theirs in by_rank]
+        part, saved_states = parts.get(name), [of_one_rank[name] for of_one_rank in by_rank]
         if isinstance(part, torch.Generator):
             states[name] = live[name]
         elif isinstance(part, ResumableLoader):
-            states[name] = {"object": restarted_epoch([one["object"] for one in everyones])}
+            states[name] = {"object": restarted_epoch([one["object"] for one in saved_states])}
         elif isinstance(part, nn.Module):
-            # Buffers, such as BatchNorm's statistics, are taken from rank 0, as DDP takes them.
+            # Buffers, such as BatchNorm's statistics, may differ between the ranks. Like DDP, we
+            # use rank 0's. Everything else must be equal.
             has_weights = next(part.parameters(), None) is not None
             buffers = dict(_unwrapped(part).named_buffers()) if has_weights else {}
-            shared = [{k: v for k, v in s["module"].items() if k not in buffers} for s in everyones]
-            _require_shared(name, shared)
-            shares = [one["metrics"] for one in everyones[world.rank :: world.size]]
+            weights = [
+                {k: v for k, v in s["module"].items() if k not in buffers} for s in saved_states
+            ]
+            _require_equal(name, weights)
+            shares = [one["metrics"] for one in saved_states[world.rank :: world.size]]
             states[name] = {"module": first["module"], "metric shares": shares}
-        elif name in parts or all_equal(everyones):
-            _require_shared(name, everyones)
+        elif name in parts or all_equal(saved_states):
+            _require_equal(name, saved_states)
             states[name] = first
         else:
             warnings.warn(f"{name!r} differed between the ranks, and is not resumed.", stacklevel=4)
     return states
 
 
-def _require_shared(name: str, everyones: list[Any]) -> None:
-    if not all_equal(everyones):
+def _require_equal(name: str, states: list[Any]) -> None:
+    if not all_equal(states):
         raise ValueError(
-            f"{name!r} differed between the {len(everyones)} ranks that saved it, so it "
-            f"cannot be divided among another number of ranks. Resume on {len(everyones)} ranks, "
+            f"{name!r} differed between the {len(states)} ranks that saved it, so it "
+            f"cannot be divided among another number of ranks. Resume on {len(states)} ranks, "
             f"or leave {name!r} out of the parts that you pass to resume_job."
         )
 
@@ -198,7 +208,10 @@ def _restored(part: Any, state: dict[str, Any]) -> Any:
 
 
 def _with_live_parameters(live: Any, saved: Any) -> Any:
-    """Copy saved values into the trainable tensors of `live`, since an optimizer holds those."""
+    """Return `saved`, but with its values copied into the trainable tensors of `live`.
+
+    The optimizer refers to those tensors, so they must be updated in place and not replaced.
+    """
     trainable = {
         path: tensor
         for path, tensor in leaves(live, Tensor).items()
@@ -221,7 +234,7 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 
 
 def _metrics(model: nn.Module) -> dict[str, Metric]:
-    """A metric keeps its state out of state_dict(), but a running one is part of the job."""
+    """The model's metrics. Their state is not in state_dict(), so we save it separately."""
     return {name: m for name, m in _unwrapped(model).named_modules() if isinstance(m, Metric)}
 
 

@@ -1,6 +1,11 @@
-"""What all metrics share: local updates, a state that is safe in a model, one global compute.
+"""The base classes of all metrics.
 
-What the metrics of scores and 0/1 labels share: their checks, and one result for each label.
+A `Metric` gives the same value on any number of ranks. `update` adds a batch to this rank's state
+and never communicates, so the ranks may have different numbers of batches. Only `compute` combines
+the ranks' states.
+
+`Scored` is the base of the metrics that take scores and 0/1 labels, such as AUROC. It checks the
+input, and handles several labels per sample.
 """
 
 import functools
@@ -17,12 +22,20 @@ from .tally import Curve
 from .transport import refuse_sharded, replace
 from .world import Group, World, describe, name_of
 
+Average = Literal["macro"] | None
+# Large inputs are processed this many elements at a time, so that temporary tensors stay small
+# enough for the CPU's cache.
+CHUNK = 1 << 16
+_INTEGERS = {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+
 
 class Metric(nn.Module):
-    """Call `update` on each batch, any number of times, then `compute` on every rank.
+    """Call `update` on each batch, any number of times, and then `compute` on every rank.
 
-    A subclass writes `empty`, `add` and `result`. Its state is a plain attribute, not a buffer:
-    DDP would overwrite a buffer with rank 0's, and `.bfloat16()` would stop it counting at 256.
+    A subclass implements `empty`, `add` and `result`.
+
+    The state is a plain attribute, and not a buffer. DDP would overwrite a buffer with rank 0's.
+    Also, `model.bfloat16()` would convert a buffer, and a bfloat16 counter gets stuck at 256.
     """
 
     def __init__(self, group: Group = None) -> None:
@@ -40,16 +53,20 @@ class Metric(nn.Module):
         raise NotImplementedError
 
     def result(self, world: World) -> Any:
-        """Combine the ranks' states, and leave them as they are."""
+        """Compute the metric from all ranks' states. This must not change the states."""
         raise NotImplementedError
 
     def reset(self) -> None:
-        self.state = self._here(self.empty())
+        self.state = self._on_device(self.empty())
         self.problem: str | None = None
 
     @torch.no_grad()
     def update(self, *batch: Any, **options: Any) -> None:
-        """Never communicates, and never raises: `compute` reports bad data, on every rank."""
+        """Add a batch. This never communicates, and never raises.
+
+        Raising on one rank would leave the other ranks waiting in `compute`. So an error is stored,
+        and `compute` raises it on every rank.
+        """
         try:
             named = {name: self._tensor(value) for name, value in options.items()}
             self.add(*map(self._tensor, batch), **named)
@@ -58,7 +75,7 @@ class Metric(nn.Module):
 
     def compute(self) -> Any:
         """The value over all ranks' data since `reset`, the same on every rank."""
-        return self._here(self.result(self._checked_world()))
+        return self._on_device(self.result(self._checked_world()))
 
     def load_states(self, saved: list[tuple[Any, str | None]]) -> None:
         """Take over the `(state, problem)` of any number of ranks, for `resume_job`.
@@ -67,14 +84,15 @@ class Metric(nn.Module):
         gets none. Either way, each saved sample is still counted exactly once.
         """
         states = [state for state, _ in saved] or [self.empty()]
-        # Our own metrics sum or concatenate the ranks' states. Yours might take their maximum.
+        # The metrics in this package sum or concatenate the ranks' states. A user's subclass might
+        # do something else, such as take their maximum.
         if len(states) > 1 and not type(self).result.__module__.startswith(f"{__package__}."):
             raise ValueError(
                 f"resume_job does not know how {type(self).__name__} combines the states of "
                 "several ranks. Resume on at least as many ranks as saved the job, or leave this "
                 "metric out of the parts."
             )
-        self.state = functools.reduce(_added, self._here(states))
+        self.state = functools.reduce(_added, self._on_device(states))
         self.problem = next((problem for _, problem in saved if problem), None)
 
     def undefined(self, reason: str) -> Tensor:
@@ -83,26 +101,30 @@ class Metric(nn.Module):
 
     def _checked_world(self) -> World:
         world = World(self.group)
-        with world.together() as step:
+        with world.together() as shared:
             if self.problem:
                 raise ValueError(f"{type(self).__name__}.update: {self.problem}")
-            step.mine = repr(self)
-        world.require_same("the metric", step.everyones)
+            shared.mine = repr(self)
+        world.require_same("the metric", shared.by_rank)
         return world
 
     def _tensor(self, value: Any) -> Tensor | None:
         refuse_sharded(value)
         if value is not None and not isinstance(value, Tensor):
-            value = torch.from_numpy(np.array(value))  # NumPy keeps Python's floats in 64 bits.
+            # Convert through NumPy, which keeps Python floats in 64 bits. torch would use 32.
+            value = torch.from_numpy(np.array(value))
         return None if value is None else value.detach().to(self.device)
 
-    def _here(self, data: Any) -> Any:
+    def _on_device(self, data: Any) -> Any:
         return replace(data, Tensor, lambda tensor, _: tensor.to(self.device))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """`.to()`, `.cuda()` and `.half()` all end here. We follow the device, not the dtype."""
+        """`.to()`, `.cuda()` and `.half()` all call this.
+
+        The state moves to the new device, but keeps its dtype.
+        """
         self.device = fn(torch.empty(0, device=self.device)).device
-        self.state = self._here(self.state)
+        self.state = self._on_device(self.state)
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 
@@ -111,12 +133,12 @@ class Metric(nn.Module):
 
 
 def _added(a: Any, b: Any) -> Any:
-    """Two states as one: tensors are summed, and lists of batches are concatenated."""
+    """Merge two states: tensors are summed, and lists of batches are concatenated."""
     return {key: _added(a[key], b[key]) for key in a} if isinstance(a, dict) else a + b
 
 
 def paired(a: Tensor, b: Tensor, names: str) -> tuple[Tensor, Tensor]:
-    """`a`, and `b` in the shape of `a`, so that [n, 1] and [n] do not broadcast to [n, n]."""
+    """Return `a`, and `b` reshaped like `a`, so that [n, 1] and [n] do not broadcast to [n, n]."""
     if a.shape == b.shape:
         return a, b
     if a.squeeze().shape != b.squeeze().shape and (a.numel() or b.numel()):
@@ -125,7 +147,7 @@ def paired(a: Tensor, b: Tensor, names: str) -> tuple[Tensor, Tensor]:
 
 
 def exactly_double(tensor: Tensor) -> Tensor:
-    """As float64, which has 53 binary digits. Larger whole numbers would silently become equal."""
+    """Convert to float64. Raises for an integer beyond 2**53 that the conversion would round."""
     double = tensor.double()
     if tensor.dtype in (torch.int64, torch.uint64) and not double.to(tensor.dtype).equal(tensor):
         raise ValueError(
@@ -133,11 +155,6 @@ def exactly_double(tensor: Tensor) -> Tensor:
             "them, or call .double() yourself if rounding will do."
         )
     return double
-
-
-CHUNK = 1 << 16  # elements at a time, so that temporary tensors stay small and in the cache
-Average = Literal["macro"] | None
-_INTEGERS = {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 
 
 def chunks(tensor: Tensor) -> Sequence[Tensor]:
@@ -158,7 +175,10 @@ def _require_zero_or_one(labels: Tensor) -> None:
 
 
 class Scored(Metric):
-    """`update(scores, labels)`: both [samples], or with `num_labels` both [samples, num_labels]."""
+    """A metric whose `update` takes scores and 0/1 labels.
+
+    Both have the shape [samples] or, if `num_labels` is given, [samples, num_labels].
+    """
 
     def __init__(
         self, num_labels: int | None = None, *, average: Average = "macro", group: Group = None
@@ -174,10 +194,10 @@ class Scored(Metric):
         return f"num_labels={self.num_labels}"
 
     def checked(self, scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Both as [samples, columns].
+        """Check the scores and labels, and return both with the shape [samples, columns].
 
-        A call of torch takes a few microseconds however small its tensors are. With ordinary batch
-        sizes that is most of the time of `update`, so we make as few calls as we can.
+        Each torch operation takes a few microseconds, however small its tensors are. With ordinary
+        batch sizes that is most of the time of `update`, so we use as few operations as we can.
         """
         scores, labels = paired(scores, labels, "scores and labels")
         if scores.numel() and scores.shape[1:].numel() != self.columns:

@@ -1,4 +1,8 @@
-"""Means, and any function of the whole dataset."""
+"""Metrics that are means, and `FunctionMetric` for any function of the whole dataset.
+
+The mean of the ranks' means is wrong if the ranks have different numbers of samples. So each rank
+keeps a sum and a count, and we divide only after adding those up over the ranks.
+"""
 
 import numbers
 from collections.abc import Callable
@@ -15,10 +19,10 @@ from .world import Group, World
 
 
 class Mean(Metric):
-    """`update(values, weights=None)`. Ranks add up sums and counts, never their means."""
+    """The mean over all ranks of the values given to `update(values, weights=None)`."""
 
     def empty(self) -> Tensor:
-        return torch.zeros(2, dtype=torch.float64)  # the total; the weight
+        return torch.zeros(2, dtype=torch.float64)  # [the weighted sum, the sum of weights]
 
     def add(self, values: Tensor, weights: Tensor | None = None) -> None:
         values = values.double()
@@ -38,7 +42,7 @@ class Mean(Metric):
 
 
 class MeanAbsoluteError(Mean):
-    """`update(predictions, targets)`."""
+    """The mean absolute error. Call `update(predictions, targets)`."""
 
     def add(self, predictions: Tensor, targets: Tensor) -> None:  # type: ignore[override]
         predictions, targets = paired(predictions, targets, "predictions and targets")
@@ -63,8 +67,9 @@ class Accuracy(Mean):
 class FunctionMetric(Metric):
     """Any NumPy or scikit-learn function, computed once, on all ranks' data.
 
-    `update(a, b)` keeps a batch, and `compute()` is `function(all_a, all_b, **options)`. Rank zero
-    holds all the data for that. It pickles if the function does: no lambda, no inner function.
+    `update(a, b)` keeps a batch, and `compute()` returns `function(all_a, all_b, **options)`. Rank
+    zero gathers all the data to make that call. The metric can be pickled only if the function can,
+    so avoid lambdas and inner functions.
     """
 
     def __init__(self, function: Callable[..., Any], group: Group = None, **options: Any) -> None:
@@ -81,10 +86,10 @@ class FunctionMetric(Metric):
             self.state.append([column.clone() for column in batch])
 
     def result(self, world: World) -> Any:
-        with world.together() as step:
+        with world.together() as shared:
             columns = [torch.cat(column).cpu() for column in zip(*self.state, strict=True)]
-            step.mine = len(columns)
-        if not (count := max(step.everyones)):
+            shared.mine = len(columns)
+        if not (count := max(shared.by_rank)):
             return self.undefined("no rank has any data")
         parts = gather_ragged(columns or [torch.empty(0)] * count, world.ranks[0], world.group)
 

@@ -1,13 +1,16 @@
-"""Exact AUROC and average precision, without the whole dataset on any rank.
+"""Exact AUROC and average precision, without gathering the whole dataset on any rank.
 
-Both ask, of each positive, how many positives and negatives lie above it. So the ranks cut the
-range of scores into a slice each, and swap scores until each holds one slice. Of the other
-slices, a rank needs only the counts. Scores that equal a cut are counted and never sent, so a
-million equal scores cost no more than one.
+For each positive sample, both metrics need to know how many positives and negatives score higher.
+So the ranks agree on some scores, the cuts, which divide the range of scores into one slice for
+each rank. With three ranks there are two cuts, and five segments in all:
 
-    slice 0 < cut 0 < slice 1 < cut 1 < slice 2        five segments, for three ranks
+    slice 0 < cut 0 < slice 1 < cut 1 < slice 2
 
-The plain version is in plain/auroc_by_gather.py.
+Each rank sends its scores in slice r to rank r. Rank r can then handle the positives in its slice,
+because it only needs the counts of the other segments. Scores that equal a cut are counted and
+never sent, so a million equal scores do not all pile up on one rank.
+
+plain/auroc_by_gather.py is a short version, which gathers all the scores.
 """
 
 from collections.abc import Iterator
@@ -44,14 +47,17 @@ class _Areas(NamedTuple):
 
 
 def _areas(scores: Array, labels: Array, world: World) -> _Areas:
-    classes = [scores.compress(labels), scores.compress(~labels)]  # positives, negatives
+    # the scores of the positives, and of the negatives
+    classes = [scores.compress(labels), scores.compress(~labels)]
     for values in classes:
         values.sort()
     cuts = _cuts(classes, world)
     classes = [values.astype(cuts.dtype, copy=False) for values in classes]
     edges = np.array([_edges(values, cuts) for values in classes])
     counts = np.array(world.share(np.diff(edges)))  # [rank, class, segment]
-    positives, negatives = (_swap(classes.pop(0), edges[k], counts[:, k], world) for k in (0, 1))
+    positives, negatives = (
+        _exchange_slices(classes.pop(0), edges[k], counts[:, k], world) for k in (0, 1)
+    )
 
     in_segment = counts.sum(0)  # [class, segment]
     from_segment = np.array([at_or_above(row) for row in in_segment])
@@ -80,12 +86,15 @@ def _areas(scores: Array, labels: Array, world: World) -> _Areas:
 
 
 def _cuts(classes: list[Array], world: World) -> Array:
-    """Up to size − 1 scores that split all ranks' scores evenly, judged from a sample."""
+    """Up to world.size − 1 scores that divide all ranks' scores into about equal slices.
+
+    They are estimated from a small, evenly spaced sample of each rank's sorted scores.
+    """
     samples = [values[:: 1 + len(values) // (8 * world.size + 64)] for values in classes]
     mine = [
         (s, np.full(len(s), len(v) / max(len(s), 1))) for s, v in zip(samples, classes, strict=True)
     ]
-    shared = [pair for theirs in world.share(mine) for pair in theirs]
+    shared = [pair for of_one_rank in world.share(mine) for pair in of_one_rank]
     sample, weights = (np.concatenate(column) for column in zip(*shared, strict=True))
     if not len(sample):
         return sample
@@ -100,8 +109,11 @@ def _edges(values: Array, cuts: Array) -> Array:
     return np.concatenate([[0], around.ravel(), [len(values)]])
 
 
-def _swap(values: Array, edges: Array, counts: Array, world: World) -> Array:
-    """Send slice r to rank r, and return ours, sorted. With few cuts, the last ranks get none."""
+def _exchange_slices(values: Array, edges: Array, counts: Array, world: World) -> Array:
+    """Send slice r to rank r, and return this rank's slice, sorted.
+
+    If many scores are equal, there may be fewer slices than ranks. The last ranks then get nothing.
+    """
     if world.size == 1:
         return values
     sizes = np.zeros((world.size, world.size), dtype=np.int64)  # [from, to]
@@ -111,9 +123,9 @@ def _swap(values: Array, edges: Array, counts: Array, world: World) -> Array:
     expects, sends = sizes[:, world.rank].tolist(), sizes[world.rank].tolist()
     incoming = outgoing.new_empty(sum(expects))
     dist.all_to_all_single(incoming, outgoing, expects, sends, group=world.group)
-    ours = incoming.cpu().numpy()
-    ours.sort()  # NumPy's vectorised sort is faster than merging the ranks' sorted runs.
-    return ours
+    received = incoming.cpu().numpy()
+    received.sort()  # NumPy's vectorised sort is faster than merging the ranks' sorted runs.
+    return received
 
 
 def _runs(values: Array) -> Iterator[tuple[Array, Array, Array]]:
@@ -131,7 +143,8 @@ def _runs(values: Array) -> Iterator[tuple[Array, Array, Array]]:
 def _below_and_tied(values: Array, scores: Array) -> tuple[Array, Array]:
     """How many of the values lie below each score, and how many equal it. Both are sorted."""
     start, end = values.searchsorted(scores[0]), values.searchsorted(scores[-1], "right")
-    near = values[start:end]  # small enough for the cache
+    # Searching only this part is faster, since it fits in the CPU's cache.
+    near = values[start:end]
     below, tied = near.searchsorted(scores), np.zeros(len(scores), dtype=np.int64)
     if len(near):
         equal = np.flatnonzero(near.take(below, mode="clip") == scores)

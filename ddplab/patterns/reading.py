@@ -1,4 +1,4 @@
-"""Shows a pattern's code."""
+"""`source(pattern)`, which lets a learner read a pattern's code in a notebook."""
 
 import inspect
 from collections.abc import Callable
@@ -18,7 +18,7 @@ class Source(str):
 
 
 def source(pattern: Callable[..., Any] | object) -> Source:
-    """A pattern's code. Of a plain one that is its whole file, ready to paste into a cell."""
+    """A pattern's code. For a pattern in `plain`, this is its whole file, ready to paste."""
     definition: Any = (
         pattern if inspect.isroutine(pattern) or inspect.isclass(pattern) else type(pattern)
     )

@@ -1,6 +1,8 @@
-"""A DataLoader that can go on from the middle of an epoch.
+"""A wrapper for a DataLoader that lets a resumed job continue in the middle of an epoch.
 
-The state of the global random generators of Python, NumPy and torch.
+A resumed job should get exactly the batches that an uninterrupted job would have got. Shuffling and
+augmentation draw random numbers, so this file also saves and restores the global random generators
+of Python, NumPy and torch.
 """
 
 import contextlib
@@ -13,47 +15,23 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-
-def random_state() -> dict[str, Any]:
-    """Those on the CPU, which data loading uses."""
-    return {
-        "python": random.getstate(),
-        "numpy": np.random.get_state(),
-        "torch": torch.get_rng_state(),
-    }
-
-
-def random_state_with_gpu() -> dict[str, Any]:
-    """Dropout on a GPU draws from that GPU's own generator."""
-    return random_state() | (
-        {"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {}
-    )
-
-
-def restore_random_state(state: dict[str, Any]) -> None:
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["torch"])
-    if "cuda" in state and torch.cuda.is_available():
-        torch.cuda.set_rng_state(state["cuda"])
-
-
 Batch = TypeVar("Batch")
 _END: Any = object()
 
 
 class ResumableLoader(Generic[Batch]):
-    """Wraps a loader for `save_job`: it counts epochs and batches, and calls `set_epoch`.
+    """Wraps a loader for `save_job`. It counts epochs and batches, and calls `set_epoch`.
 
         for epoch in range(loader.epoch, epochs):
             for batch in loader:
 
     A save inside the inner loop counts the current batch as done. If you leave that loop early, or
-    save while handling an exception, we cannot know whether the batch was trained on, so it is
-    handed out again. To drop the rest of an epoch on purpose, call `end_epoch`.
+    save while handling an exception, we cannot know whether the batch was trained on. So after
+    resuming you get that batch again. To drop the rest of an epoch on purpose, call `end_epoch`.
 
-    A worker's random state cannot be saved. So after resuming, the epoch is read again from its
-    start, with the random state that it began with, and the batches already used are thrown away.
+    The random state of a DataLoader worker cannot be saved. So after resuming, the epoch is read
+    again from its start, with the random state that it began with. The batches that were already
+    used are thrown away.
     """
 
     def __init__(self, loader: Iterable[Batch]) -> None:
@@ -71,8 +49,9 @@ class ResumableLoader(Generic[Batch]):
         self._at_start = random  # The loader's random state when this epoch began.
         self._random: dict[str, Any] | None = None  # Its random state after the latest batch.
         self._left_early = False
-        # The loops that hold the current batch, each with the exception that was being handled
-        # when it got the batch. There are two if you peek at the loader in the middle of a loop.
+        # The `for` loops that are working on the current batch. There are two if you peek at the
+        # loader in the middle of a loop. Each maps to the exception that was being handled when it
+        # got the batch, so that `position` can tell if a new exception has interrupted the step.
         self._loops: dict[object, BaseException | None] = {}
 
     @property
@@ -109,7 +88,9 @@ class ResumableLoader(Generic[Batch]):
             except GeneratorExit:
                 if loop in self._loops:
                     del self._loops[loop]
-                    self._left_early = self._done > began_at  # Otherwise it was only a peek.
+                    # Leaving during the first batch, as `next(iter(loader))` does, counts as a
+                    # peek.
+                    self._left_early = self._done > began_at
                 raise
             if loop not in self._loops:
                 raise RuntimeError(
@@ -146,7 +127,7 @@ class ResumableLoader(Generic[Batch]):
         self._go_to(state["epoch"], state["position"], state["random"])
 
     def _settings(self) -> dict[str, Any]:
-        """What decides which samples the first batches of an epoch hold."""
+        """The settings that decide which samples go into which batch."""
         settings = {}
         for role, part in self._parts().items():
             for name in ("batch_size", "shuffle", "seed", "num_replicas"):
@@ -157,7 +138,8 @@ class ResumableLoader(Generic[Batch]):
         if isinstance(self.loader.dataset, IterableDataset):
             return settings | {"loader.num_workers": self.loader.num_workers}
         for name, part in (("len(loader)", self.loader), ("len(dataset)", self.loader.dataset)):
-            with contextlib.suppress(TypeError, NotImplementedError):  # It need not have a length.
+            # A loader or a dataset may have no length.
+            with contextlib.suppress(TypeError, NotImplementedError):
                 settings[name] = len(part)  # type: ignore[arg-type]
         return settings | {"the sampler": type(self.loader.sampler).__name__}
 
@@ -168,33 +150,34 @@ class ResumableLoader(Generic[Batch]):
 
     @contextlib.contextmanager
     def _own_randomness(self) -> Iterator[None]:
-        """Swap in the loader's own random state for the block.
+        """Within the block, the global generators have the loader's own random state.
 
-        The model does not run while an epoch is replayed. If its draws, for dropout say, advanced
-        the loader's random state, the replay would give different batches.
+        The model does not run while a resumed epoch is read again. If the model's random draws, as
+        in dropout, had advanced the loader's state, that second reading would give different
+        batches.
         """
-        the_models = self._random_state()
-        self._restore(self._random or the_models)
+        outer_state = self._random_state()
+        self._restore(self._random or outer_state)
         try:
             yield
         finally:
             self._random = self._random_state()
-            self._restore(the_models)
+            self._restore(outer_state)
 
     def _random_state(self) -> dict[str, Any]:
-        return random_state() | {"given": [g.get_state() for g in self._generators()]}
+        return _cpu_random_state() | {"given": [g.get_state() for g in self._generators()]}
 
     def _restore(self, state: dict[str, Any]) -> None:
         restore_random_state(state)
-        for generator, its_state in zip(self._generators(), state["given"], strict=True):
-            generator.set_state(its_state)
+        for generator, saved in zip(self._generators(), state["given"], strict=True):
+            generator.set_state(saved)
 
     def _generators(self) -> list[torch.Generator]:
         given = (getattr(part, "generator", None) for part in self._parts().values())
         return [generator for generator in given if isinstance(generator, torch.Generator)]
 
     def _parts(self) -> dict[str, Any]:
-        """The loader, and whatever in it may shuffle."""
+        """The loader, its dataset and its samplers. Any of these may shuffle."""
         parts: dict[str, Any] = {"loader": self.loader}
         for name in ("dataset", "batch_sampler", "sampler"):
             parts[name] = getattr(self.loader, name, None)
@@ -202,7 +185,7 @@ class ResumableLoader(Generic[Batch]):
 
 
 def restarted_epoch(states: list[dict[str, Any]]) -> dict[str, Any]:
-    """The state at the start of the first epoch that some rank's saved loader had not finished."""
+    """The loader state at the start of the earliest epoch that some rank had not finished."""
     epoch = min(state["epoch"] + _is_finished(state) for state in states)
     return {"epoch": epoch, "position": 0, "random": None}
 
@@ -210,3 +193,27 @@ def restarted_epoch(states: list[dict[str, Any]]) -> dict[str, Any]:
 def _is_finished(state: dict[str, Any]) -> bool:
     """Whether the state was saved in the last step of its epoch."""
     return bool(state["position"] == state.get("settings", {}).get("len(loader)"))
+
+
+def _cpu_random_state() -> dict[str, Any]:
+    """The state of the global generators on the CPU, which are those that data loading uses."""
+    return {
+        "python": random.getstate(),
+        "numpy": np.random.get_state(),
+        "torch": torch.get_rng_state(),
+    }
+
+
+def random_state_with_gpu() -> dict[str, Any]:
+    """Also includes the current GPU's generator, from which dropout on that GPU draws."""
+    return _cpu_random_state() | (
+        {"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {}
+    )
+
+
+def restore_random_state(state: dict[str, Any]) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    if "cuda" in state and torch.cuda.is_available():
+        torch.cuda.set_rng_state(state["cuda"])

@@ -1,8 +1,10 @@
-"""all_reduce from sends and receives, three ways. Each sums `tensor` in place, and returns it.
+"""Three ways to build all_reduce from sends and receives: a ring, a tree and a naive one.
 
-The shortest ring is in plain/ring.py. These are for learning too: dist.all_reduce does the same,
-faster. `check=False` leaves out the first exchange, which makes sure that all ranks have one shape
-and dtype.
+Each sums `tensor` in place, and returns it. They are for learning, since dist.all_reduce does the
+same, faster. plain/ring.py is the shortest version of the ring.
+
+Each first checks that all ranks have the same shape and dtype. That takes one extra collective,
+which `check=False` leaves out.
 """
 
 import contextlib
@@ -17,7 +19,11 @@ from .world import Group, World
 
 
 def ring_all_reduce(tensor: Tensor, group: Group = None, *, check: bool = True) -> Tensor:
-    """Each of n ranks sends 2(n − 1) chunks, which is 2(n − 1)/n of the tensor: under twice."""
+    """Pass chunks of the tensor around a ring of n ranks.
+
+    Each rank sends 2(n − 1) chunks of 1/n of the tensor. That is less than twice the tensor's size,
+    however many ranks there are.
+    """
     with _flat(tensor, group, check) as (flat, world):
         _ring_steps(flat, world)
     return tensor
@@ -31,20 +37,22 @@ def _ring_steps(flat: Tensor, world: World) -> None:
         # Always pass on the chunk that came in last.
         outgoing, own = chunks[(me - step) % n], chunks[(me - step - 1) % n]
         incoming = torch.empty_like(own)
-        # Both are started before either is waited for. If all sent first, all would wait.
+        # Start the send and the receive together. If every rank waited for its send first, no rank
+        # would reach its receive, and they would deadlock.
         calls = [(dist.isend, sendable(outgoing), right), (dist.irecv, sendable(incoming), left)]
         batch = [dist.P2POp(op, t, peer, world.group) for op, t, peer in calls if t.numel()]
         if batch:
             for transfer in dist.batch_isend_irecv(batch):
                 transfer.wait()
         if step < n - 1:
-            own += incoming  # Reduce-scatter: each chunk goes round, and collects its sum.
+            # Reduce-scatter: each rank adds its values to the chunk that passes by.
+            own += incoming
         else:
-            own.copy_(incoming)  # All-gather: each sum goes round once more.
+            own.copy_(incoming)  # All-gather: the finished sums go around the ring to every rank.
 
 
 def naive_all_reduce(tensor: Tensor, group: Group = None, *, check: bool = True) -> Tensor:
-    """All send to one rank, which adds up and sends back: n − 1 whole tensors each way."""
+    """Every rank sends its tensor to rank zero, which adds them up and sends the sum back."""
     with _flat(tensor, group, check) as (flat, world):
         root, *others = world.ranks
         if world.rank == 0:
@@ -59,7 +67,10 @@ def naive_all_reduce(tensor: Tensor, group: Group = None, *, check: bool = True)
 
 
 def tree_all_reduce(tensor: Tensor, group: Group = None, *, check: bool = True) -> Tensor:
-    """Add up in pairs, and hand the sum down the same way: 2 log₂ n rounds of whole tensors."""
+    """Add up in pairs along a binary tree, and send the sum back down the tree.
+
+    For n ranks, that takes 2 log₂ n rounds, in which whole tensors are sent.
+    """
     with _flat(tensor, group, check) as (flat, world):
         me, distance, children = world.rank, 1, []
         while me % (2 * distance) == 0 and distance < world.size:
@@ -84,13 +95,16 @@ def _receive(like: Tensor, peer: int, world: World) -> Tensor:
 
 @contextlib.contextmanager
 def _flat(tensor: Tensor, group: Group, check: bool) -> Iterator[tuple[Tensor, World]]:
-    """The tensor, flat and on the backend's device. If that is a copy, it is copied back after."""
+    """Yield the tensor flattened and on the backend's device, together with the World.
+
+    If that needed a copy, the copy is written back into the tensor at the end of the block.
+    """
     world = World(group)
     if check:
-        with world.together() as step:
+        with world.together() as shared:
             refuse_sharded(tensor)
-            step.mine = tensor.dtype, list(tensor.shape)
-        world.require_same("the dtype and shape", step.everyones)
+            shared.mine = tensor.dtype, list(tensor.shape)
+        world.require_same("the dtype and shape", shared.by_rank)
     flat = tensor.detach().to(world.device).contiguous().view(-1)
     yield flat, world
     if flat.data_ptr() != tensor.data_ptr():

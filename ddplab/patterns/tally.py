@@ -1,7 +1,10 @@
-"""Curves and areas from a tally: the positives and negatives at each score, lowest first.
+"""Computes ROC and precision-recall curves, and their areas, from counts.
 
-Exact metrics tally by distinct score, and binned ones by bin. The conventions are
-scikit-learn's: a threshold admits the scores at or above it, and a tie is worth half a win.
+A `Tally` counts the positive and the negative samples at each score, from the lowest score up.
+Exact metrics have an entry for each distinct score, and binned metrics have one for each bin.
+
+The conventions are scikit-learn's. A sample is predicted positive if its score is at or above the
+threshold. In AUROC, a positive and a negative with equal scores count as half a correct pair.
 """
 
 from typing import Any, NamedTuple
@@ -19,7 +22,7 @@ class Tally(NamedTuple):
     negatives: Array
 
     @classmethod
-    def of(cls, scores: Array, labels: Array) -> "Tally":
+    def from_scores(cls, scores: Array, labels: Array) -> "Tally":
         distinct, which = np.unique(scores, return_inverse=True)
         positives = np.bincount(which[labels], minlength=len(distinct))
         return cls(distinct, positives, np.bincount(which, minlength=len(distinct)) - positives)
@@ -55,6 +58,6 @@ def at_or_above(counts: Array) -> Array:
 
 
 def ratio(top: Any, bottom: Any) -> Array:
-    """NaN for 0 / 0, quietly. The metric says why."""
+    """Divide, giving NaN for 0 / 0 without NumPy's warning. The metric gives a clearer warning."""
     with np.errstate(invalid="ignore"):
         return np.asarray(np.divide(top, bottom, dtype=np.float64))

@@ -1,4 +1,4 @@
-"""The tensors of the ranks' states, to and from torch.distributed.checkpoint (DCP).
+"""Saves and loads the tensors of a job, with torch.distributed.checkpoint (DCP).
 
 DCP writes a sharded tensor shard by shard. But it assumes that plain tensors with the same key are
 equal on all ranks, and saves only one of them. That would lose what differs between the ranks, such
@@ -23,24 +23,24 @@ from .world import Problem, World, is_distributed
 
 @dataclass
 class Stored:
-    """Stands for a tensor that DCP holds."""
+    """Takes the place of a tensor that DCP has saved. Saved jobs refer to this class by name."""
 
     key: str
     shape: torch.Size
     dtype: torch.dtype
     device_type: str
-    placements: Any = None  # of a DTensor
+    placements: Any = None  # This field and the next are set only for a DTensor.
     mesh_names: tuple[str, ...] | None = None
 
 
 def save_tensors(state: Any, folder: Path, world: World) -> Any:
-    """Returns `state`, with a `Stored` in place of each tensor."""
-    with world.together() as step:
+    """Save the tensors in `state`, and return `state` with a `Stored` in place of each."""
+    with world.together() as shared:
         tensors = leaves(state, Tensor)
-        step.mine = {path: _identity(tensor) for path, tensor in tensors.items()}
+        shared.mine = {path: _identity(tensor) for path, tensor in tensors.items()}
     stored = {}
     for path, tensor in tensors.items():
-        first_alike = [theirs.get(path) for theirs in step.everyones].index(step.mine[path])
+        first_alike = [hashes.get(path) for hashes in shared.by_rank].index(shared.mine[path])
         key = f"{path} of rank {first_alike}" if first_alike else path
         stored[path] = Stored(key, tensor.shape, tensor.dtype, tensor.device.type)
         if is_dtensor(tensor):
@@ -51,7 +51,7 @@ def save_tensors(state: Any, folder: Path, world: World) -> Any:
 
 
 def _identity(tensor: Any) -> object:
-    """Equal on two ranks if they hold the same tensor, or shards of the same."""
+    """A value that is equal on two ranks if they hold equal tensors, or shards of one DTensor."""
     if is_dtensor(tensor):
         return tensor.device_mesh.mesh.tolist()
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
@@ -59,7 +59,10 @@ def _identity(tensor: Any) -> object:
 
 
 def load_tensors(state: Any, folder: Path, world: World, live: Any) -> Any:
-    """`state` with its tensors back. DTensors go on the meshes of those in `live`."""
+    """Return `state` with each `Stored` replaced by its tensor.
+
+    `live` is the state of the running job. A loaded DTensor uses a device mesh from there.
+    """
     with world.together():
         _verify_my_share(folder, world)
         meshes = {t.device_mesh for t in leaves(live, Tensor).values() if is_dtensor(t)}
@@ -69,7 +72,10 @@ def load_tensors(state: Any, folder: Path, world: World, live: Any) -> Any:
 
 
 def _verify_my_share(folder: Path, world: World) -> None:
-    """DCP writes each shard with torch.save, so each has a checksum. The ranks share the work."""
+    """Verify the checksums of this rank's share of the saved shards.
+
+    DCP writes each shard with torch.save, so each shard has a checksum.
+    """
     from torch.distributed.checkpoint import FileSystemReader
 
     shards = list(FileSystemReader(folder).read_metadata().storage_data.values())
@@ -82,7 +88,8 @@ def _verify_my_share(folder: Path, world: World) -> None:
 def _empty(stored: Stored, meshes: set[Any]) -> Tensor:
     """An empty tensor for DCP to load into.
 
-    If the job has no DTensors now, as when it evaluates in one process, a sharded one loads whole.
+    If the running job has no DTensors, as when it evaluates in one process, a tensor that was
+    sharded is loaded whole.
     """
     if not (stored.placements and meshes):
         device = stored.device_type if torch.cuda.is_available() else "cpu"
@@ -102,7 +109,7 @@ def _empty(stored: Stored, meshes: set[Any]) -> Tensor:
 
 
 def _call_dcp(action: str, tensors: dict[str, Tensor], folder: Path, world: World) -> None:
-    import torch.distributed.checkpoint as dcp  # here, because it takes a second to import
+    import torch.distributed.checkpoint as dcp  # Imported here, because that takes a second.
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
@@ -113,7 +120,8 @@ def _call_dcp(action: str, tensors: dict[str, Tensor], folder: Path, world: Worl
                 process_group=world.group,
                 no_dist=not is_distributed(),
             )
-        except dcp.CheckpointException as failure:  # `except Exception` would not catch it.
-            place, (error, _) = min(failure.failures.items())
-            lead = f"On rank {world.ranks[place]}"
-            raise Problem.of(error).as_error(ValueError, lead) from failure
+        # This is a BaseException, which a caller's `except Exception` would miss.
+        except dcp.CheckpointException as failure:
+            group_rank, (error, _) = min(failure.failures.items())
+            lead = f"On rank {world.ranks[group_rank]}"
+            raise Problem.from_error(error).as_error(ValueError, lead) from failure

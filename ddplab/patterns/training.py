@@ -1,4 +1,9 @@
-"""Weighting a loss, skipping a batch and skipping a layer, when the ranks' batches differ."""
+"""Helpers for a training step in which the ranks' batches differ.
+
+token_weight        the ranks have different numbers of tokens
+should_skip         one rank has a bad batch, so all ranks must skip the step
+run_even_if_empty   one rank has no input for a layer that communicates
+"""
 
 import dataclasses
 import math
@@ -19,25 +24,26 @@ from .world import Group, World
 def token_weight(counts: float | Tensor | Iterable[float | Tensor], group: Group = None) -> float:
     """The factor that turns summed losses into the mean over all the tokens of one step.
 
-    `counts` are this rank's tokens in each of the step's micro-batches, or their sum. A mean for
-    each micro-batch would give a token of a short one more weight than a token of a long one.
+    `counts` are this rank's numbers of tokens in each of the step's micro-batches, or their sum.
+    Taking a mean for each micro-batch would be wrong: a token in a short micro-batch would count
+    more than a token in a long one.
 
         weight = token_weight([(labels != -100).sum() for _, labels in micro_batches])
         for inputs, labels in micro_batches:
             (cross_entropy(model(inputs), labels, reduction="sum") * weight).backward()
 
-    It is the world size over the number of tokens, since DDP and FSDP divide by the world size.
+    The factor is world_size / total_tokens, because DDP and FSDP divide gradients by world_size.
     """
     world = World(group)
-    with world.together() as step:
+    with world.together() as shared:
         each = (
             counts if isinstance(counts, Iterable) and not isinstance(counts, Tensor) else [counts]
         )
         numbers = [torch.as_tensor(count, dtype=torch.float64).sum().item() for count in each]
         if not all(0 <= number < math.inf for number in numbers):
             raise ValueError(f"counts of tokens must be finite and not negative, unlike {numbers}.")
-        step.mine = sum(numbers)
-    if not (tokens := sum(step.everyones)):
+        shared.mine = sum(numbers)
+    if not (tokens := sum(shared.by_rank)):
         warnings.warn("No rank has a token in this step, so its gradient is zero.", stacklevel=2)
         return 0.0
     return float(world.size / tokens)
@@ -46,8 +52,9 @@ def token_weight(counts: float | Tensor | Iterable[float | Tensor], group: Group
 def should_skip(data: Any, group: Group = None) -> bool:
     """True on every rank if, on any rank, `data` is None or holds a NaN or an infinity.
 
-    forward() and backward() can both be collectives, so ask before the one that you would skip:
-    about the batch before forward(), and about the loss before backward(). It warns of each skip.
+    Both forward() and backward() can contain collectives, so call this before the one that you
+    would skip. Check the batch before forward(), and the loss before backward(). Each skip gives a
+    warning.
     """
     world = World(group)
     is_bad = votes(lambda: data is None or not _is_finite(data), world)
@@ -57,7 +64,7 @@ def should_skip(data: Any, group: Group = None) -> bool:
 
 
 def _is_finite(data: Any) -> bool:
-    """Raises for what it cannot look into, which might hide a NaN."""
+    """Raises for a type that we cannot inspect, because such an object might hide a NaN."""
     if isinstance(data, Tensor):
         local = data.to_local() if is_dtensor(data) else data  # type: ignore[attr-defined]
         return bool(local.isfinite().all())
@@ -76,19 +83,20 @@ def _is_finite(data: Any) -> bool:
 def run_even_if_empty(
     layer: Callable[[Tensor], Any], rows: Tensor | None, stand_in: Tensor
 ) -> tuple[Any, Tensor]:
-    """`layer(rows)`, and a zero to add to the loss. Without rows, the output has none either.
+    """Return `layer(rows)`, and a zero to add to the loss. If `rows` is empty, so is the output.
 
     A layer that communicates, such as one that FSDP shards, must run on every rank, forward and
-    backward. So a rank without rows runs it on `stand_in`, an ordinary input whose result is thrown
-    away. Adding the zero to the loss makes backward() pass through the layer.
+    backward. So a rank without rows runs the layer on `stand_in`, an ordinary input whose result is
+    thrown away. Adding the zero to the loss makes backward() pass through the layer.
 
-    For a layer that pools the ranks' rows, as SyncBatchNorm does, give a stand-in of zero rows.
-    If the other ranks' rows need gradients, pass `rows` with length zero, and not None.
+    If the layer combines all ranks' rows, as SyncBatchNorm does, give a `stand_in` with no rows. If
+    the other ranks' rows need gradients, pass `rows` with length zero, and not None.
     """
     if rows is not None and len(rows) > 0:
         output = layer(rows)
     else:
-        # Joined to the empty rows, so that backward() goes on to the layers that made them.
+        # Concatenate with the empty rows, so that backward() also reaches the layers before this
+        # one.
         unwanted = layer(stand_in if rows is None else torch.cat([rows, stand_in]))
         output = replace(unwanted, Tensor, lambda t, _: t[:0] if t.ndim else _zero_from(t))
     zeros = [_zero_from(tensor) for tensor in leaves(output, Tensor).values()]
@@ -98,5 +106,5 @@ def run_even_if_empty(
 
 
 def _zero_from(tensor: Tensor) -> Tensor:
-    """The sum of none of its elements. Unlike `0 * tensor.sum()`, that is never NaN."""
+    """A zero that autograd links to the tensor. Unlike `0 * tensor.sum()`, it is never NaN."""
     return tensor.flatten()[:0].sum()

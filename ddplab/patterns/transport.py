@@ -1,6 +1,12 @@
-"""What can travel to another rank as it is, what must go as bytes, and what must not go at all.
+"""Prepares data for being sent to another rank, or for being saved.
 
-Tensors that sit in dicts, lists and tuples.
+Some dtypes must be sent as bytes, because a backend does not support them. A sharded tensor must
+not be sent at all, because it holds only one rank's part of the data.
+
+The data are often nested in dicts, lists and tuples. `leaves` and `replace` find the tensors in
+such data, and name each by its path:
+
+    leaves({"boxes": [a, b]}, Tensor)  ==  {"data['boxes'][0]": a, "data['boxes'][1]": b}
 """
 
 import copy
@@ -15,7 +21,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
-# Those that both gloo and NCCL take. Neither has int16, for one.
+Kinds = type | tuple[type, ...]
+# The dtypes that both gloo and NCCL support. For example, neither supports int16.
 _COMMON_DTYPES = {
     *(torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64),
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
@@ -23,14 +30,17 @@ _COMMON_DTYPES = {
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    """The same memory, of a contiguous tensor. Bytes travel on every backend."""
+    """A contiguous tensor's memory, viewed as uint8. Every backend can send that dtype."""
     if not tensor.numel():
         return tensor.new_empty(0, dtype=torch.uint8)
     return tensor.view(-1).view(torch.uint8)
 
 
 def sendable(tensor: Tensor) -> Tensor:
-    """A contiguous tensor or, if a backend would refuse its dtype, its bytes."""
+    """The tensor itself or, if a backend would refuse its dtype, a view of its bytes.
+
+    The tensor must be contiguous.
+    """
     return tensor if tensor.dtype in _COMMON_DTYPES else as_bytes(tensor)
 
 
@@ -40,9 +50,9 @@ def is_dtensor(value: object) -> bool:
 
 
 def refuse_sharded(value: object) -> None:
-    """A sharded tensor has the shape of the whole, but holds only this rank's part of it.
+    """Raise for a sharded tensor, which has the full shape but holds only this rank's part.
 
-    A replicated DTensor is refused too: a copy would carry this rank's coordinates in the mesh.
+    A replicated DTensor is refused too, because a copy would keep this rank's position in the mesh.
     """
     if is_dtensor(value) or (isinstance(value, Tensor) and hasattr(value, "local_shards")):
         raise ValueError(
@@ -53,20 +63,21 @@ def refuse_sharded(value: object) -> None:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """Sees every object, however deep it lies in another."""
+        """Pickle calls this for nested objects too, so we can check each of them."""
         refuse_sharded(value)
         if type(value) is DistributedSampler and value.num_replicas > 1:
             message = f"Every rank that gets this DistributedSampler will read shard {value.rank}."
             warnings.warn(f"{message} Make one on each rank instead.", stacklevel=1)
-        return NotImplemented  # So pickle it as usual.
+        return NotImplemented  # This tells pickle to handle the value as usual.
 
 
 def save_for_other_ranks(value: object, file: IO[bytes]) -> None:
-    """torch.save, but it refuses sharded tensors, and warns of a rank's DistributedSampler."""
+    """torch.save, for a value that other ranks will load.
+
+    It refuses sharded tensors. It warns of a DistributedSampler, which would make every rank read
+    the same shard.
+    """
     torch.save(value, file, types.SimpleNamespace(__name__="pickle", Pickler=_Pickler))
-
-
-Kinds = type | tuple[type, ...]
 
 
 def replace(data: Any, kind: Kinds, by: Callable[[Any, str], Any], path: str = "data") -> Any:

@@ -1,6 +1,14 @@
-"""The group that a pattern works in, and how its ranks fail together.
+"""`World`, the process group that a pattern works in, and how its ranks fail together.
 
-One rank's error, in a form that the other ranks can raise.
+Suppose that rank 1 gets bad input and raises, while rank 0 goes on into an all_reduce. Rank 0 would
+wait there until the timeout. So every pattern checks its input in a `together` block:
+
+    world = World(group)
+    with world.together() as shared:
+        shared.mine = len(tensor)  # If this raises on any rank, it raises on all ranks.
+    lengths = shared.by_rank
+
+At the end of the block the ranks exchange their errors, and one small value each.
 """
 
 import contextlib
@@ -12,40 +20,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-
-def describe(error: BaseException) -> str:
-    return str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
-
-
-class Problem(NamedTuple):
-    text: str
-    os_kind: type[OSError] | None  # FileNotFoundError, say
-
-    @classmethod
-    def of(cls, error: BaseException) -> "Problem":
-        built_in = (kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
-        os_kind = next((kind for kind in built_in if issubclass(kind, OSError)), None)
-        return cls(describe(error), os_kind)
-
-    def as_error(self, kind: type[Exception], lead: str) -> Exception:
-        """An error of this kind. For a missing file it is a FileNotFoundError too, and so on."""
-        message = f"{lead}: {self.text}"
-        return _of_both_kinds(self.os_kind, kind, message) if self.os_kind else kind(message)
-
-
-def _of_both_kinds(os_kind: type, kind: type, message: str) -> Exception:
-    return _subclass(os_kind, kind)(message)
-
-
-@functools.cache
-def _subclass(os_kind: type, kind: type) -> type[Exception]:
-    def reduce(error: Exception) -> Any:  # Pickle could not find this class by its name.
-        return _of_both_kinds, (os_kind, kind, str(error))
-
-    return type(os_kind.__name__, (os_kind, kind), {"__reduce__": reduce})
-
-
-Group = dist.ProcessGroup | None  # None is the default group, if there is one
+Group = dist.ProcessGroup | None  # None means the default group, if there is one.
 Value = TypeVar("Value")
 
 
@@ -54,19 +29,25 @@ def is_distributed() -> bool:
 
 
 def name_of(group: Group | str) -> str | None:
-    """A process group cannot be pickled. Its name can, and `World` takes that too."""
+    """The group's name, for pickling. A process group cannot be pickled, but its name can.
+
+    `World` accepts such a name in place of the group.
+    """
     return group.group_name if isinstance(group, dist.ProcessGroup) else group
 
 
 class World:
-    """A group as this process sees it. Without torch.distributed, a world of one."""
+    """A process group as this process sees it. Without torch.distributed, it has one rank."""
 
     def __init__(self, group: Group | str = None) -> None:
         self.group: Group = None
-        self.rank, self.ranks = 0, [0]  # our place in the group; its members' global ranks
-        self.device = torch.device("cpu")  # where the backend wants tensors of our own making
+        # `rank` is this process's rank within the group. `ranks` lists the members' global ranks.
+        self.rank, self.ranks = 0, [0]
+        # Tensors must be on this device for the backend to send them.
+        self.device = torch.device("cpu")
         if is_distributed():
-            if isinstance(group, str):  # Private, but torch has no other way to find it again.
+            # This function is private, but torch has no public way to find a group by name.
+            if isinstance(group, str):
                 group = distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]  # noqa: SLF001
             self.group = group
             self.rank = dist.get_rank(group)
@@ -80,7 +61,7 @@ class World:
         self.size = len(self.ranks)
 
     def share(self, value: Value) -> list[Value]:
-        """Every rank's small Python value."""
+        """All-gather one small, picklable value from each rank."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.group)
@@ -97,34 +78,37 @@ class World:
         require_same(what, dict(zip(self.ranks, values, strict=True)))
 
     @contextlib.contextmanager
-    def together(self) -> Iterator["Step"]:
-        """Do local work that may fail. If it does on any rank, every rank raises.
+    def together(self) -> Iterator["Shared"]:
+        """Do local work that may fail. If it raises on any rank, every rank raises.
 
-        A rank that raised alone would leave the others waiting in the next collective.
-        Whatever the block puts into `step.mine` is shared in the same exchange.
+        A rank that raised alone would leave the other ranks waiting in the next collective.
+        Whatever the block puts into `shared.mine` is sent to all ranks in the same all_gather.
         """
-        step, error = Step(), None
+        shared, error = Shared(), None
         try:
-            yield step
+            yield shared
         except Exception as caught:
             error = caught
-        problem = None if error is None else Problem.of(error)
-        shared = self.share((problem, step.mine))
-        for rank, (theirs, _) in zip(self.ranks, shared, strict=True):
-            if theirs is not None:
-                raise theirs.as_error(ValueError, f"On rank {rank}") from error
-        step.everyones = [value for _, value in shared]
+        problem = None if error is None else Problem.from_error(error)
+        outcomes = self.share((problem, shared.mine))
+        for rank, (failure, _) in zip(self.ranks, outcomes, strict=True):
+            if failure is not None:
+                raise failure.as_error(ValueError, f"On rank {rank}") from error
+        shared.by_rank = [value for _, value in outcomes]
 
 
-class Step:
-    """What `together` yields. Set `mine` in the block, and read every rank's value after it."""
+class Shared:
+    """What `together` yields. Set `mine` inside the block, and read `by_rank` after the block."""
 
     mine: Any = None
-    everyones: list[Any]
+    by_rank: list[Any]
 
 
 def require_same(what: str, by_rank: dict[int, Any]) -> None:
-    """Raise unless the ranks' values are equal. All ranks hold them all, so they all raise."""
+    """Raise unless all ranks' values are equal.
+
+    Every rank calls this with the same gathered values, so either all ranks raise or none does.
+    """
     (first, expected), *others = by_rank.items()
     for rank, value in others:
         if value != expected:
@@ -132,3 +116,44 @@ def require_same(what: str, by_rank: dict[int, Any]) -> None:
                 f"The ranks disagree on {what}: "
                 f"{expected} on rank {first}, but {value} on rank {rank}."
             )
+
+
+class Problem(NamedTuple):
+    """One rank's error, in a form that can always be pickled and raised on the other ranks."""
+
+    text: str
+    # If the error was an OSError, its built-in class, such as FileNotFoundError.
+    os_kind: type[OSError] | None
+
+    @classmethod
+    def from_error(cls, error: BaseException) -> "Problem":
+        built_in = (kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
+        os_kind = next((kind for kind in built_in if issubclass(kind, OSError)), None)
+        return cls(describe(error), os_kind)
+
+    def as_error(self, kind: type[Exception], lead: str) -> Exception:
+        """An exception of the class `kind`, whose message starts with `lead`.
+
+        If the original error was, say, a FileNotFoundError, the new exception is one too. So
+        `except FileNotFoundError` works on every rank.
+        """
+        message = f"{lead}: {self.text}"
+        return _of_both_kinds(self.os_kind, kind, message) if self.os_kind else kind(message)
+
+
+def describe(error: BaseException) -> str:
+    """An error as one line. ValueError's name is left out, as that is what we raise anyway."""
+    return str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
+
+
+def _of_both_kinds(os_kind: type, kind: type, message: str) -> Exception:
+    return _subclass(os_kind, kind)(message)
+
+
+@functools.cache
+def _subclass(os_kind: type, kind: type) -> type[Exception]:
+    # Pickle cannot import this class by name, so tell it how to rebuild the error.
+    def reduce(error: Exception) -> Any:
+        return _of_both_kinds, (os_kind, kind, str(error))
+
+    return type(os_kind.__name__, (os_kind, kind), {"__reduce__": reduce})

@@ -1,3 +1,5 @@
+"""Runs a test's program on real ranks, and returns each rank's result or error."""
+
 import numpy as np
 import torch.distributed as dist
 
@@ -12,7 +14,7 @@ def on_ranks(program, size=3, *args, **options):
 
 
 def errors_on_ranks(program, size=3):
-    """Each rank's message. All must raise, and be in step afterwards."""
+    """Each rank's error message. Every rank must raise, and still reach a barrier afterwards."""
 
     def guarded(rank):
         try:

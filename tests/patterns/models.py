@@ -1,4 +1,4 @@
-"""One small network, parallel in several ways."""
+"""One small network, which can be wrapped in DDP, FSDP or tensor parallelism."""
 
 import torch
 import torch.distributed as dist
@@ -6,7 +6,7 @@ from torch import nn
 
 
 def parallel(model, kind):
-    """`model` is a Sequential."""
+    """Wrap or shard an nn.Sequential in the way that `kind` names."""
     if kind == "alone":
         return model
     if kind == "ddp":

@@ -1,3 +1,5 @@
+"""Work on rank zero, and decisions that all ranks make alike."""
+
 import datetime
 import math
 import os
@@ -50,19 +52,19 @@ def test_flags():
     assert on_ranks(program) == [[(False, False), (True, False), (True, True)]] * 3
 
 
-def test_a_patient_group_outlasts_the_timeout_of_the_jobs_own():
-    """The remedy for NCCL's ten minutes, with a gloo group of one second in NCCL's place."""
+def test_a_group_with_a_long_timeout_outlasts_the_default_group():
+    """A gloo group with a timeout of one second stands in for NCCL's ten minutes."""
 
     def slowly(rank, seconds):
         jobs_own = dist.new_group()
-        patient = dist.new_group(backend="gloo")
-        for group in (jobs_own, patient):
+        slow_group = dist.new_group(backend="gloo")
+        for group in (jobs_own, slow_group):
             p.any_rank(True, group)
         jobs_own.set_timeout(datetime.timedelta(seconds=1))
-        assert p.on_rank_zero(lambda: time.sleep(seconds) or 7, patient) == 7
-        with p.rank_zero_first(patient):
+        assert p.on_rank_zero(lambda: time.sleep(seconds) or 7, slow_group) == 7
+        with p.rank_zero_first(slow_group):
             time.sleep(seconds if rank == 0 else 0)
-        print("the patient group has waited", flush=True)
+        print("the slow_group group has waited", flush=True)
         p.on_rank_zero(lambda: time.sleep(600), jobs_own)
 
     run = ddplab.launch(slowly, 2, args=(1.5,), check=False)
@@ -121,7 +123,7 @@ def test_one_ranks_error_reaches_all(program, said):
 
 
 def everything(rank, group, folder):
-    """Each pattern once. `rank` is the place in the group."""
+    """Call each pattern once. `rank` is the rank within the group."""
     size, mine = dist.get_world_size(group) if group else 1, torch.tensor([rank + 1.0])
     total = size * (size + 1) / 2
     root = dist.get_global_rank(group, 0) if group else 0

@@ -1,3 +1,5 @@
+"""`save_checkpoint` and `load_checkpoint`, with plain and sharded tensors."""
+
 import argparse
 import collections
 import os

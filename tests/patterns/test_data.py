@@ -1,3 +1,5 @@
+"""Samplers and streams that divide data among the ranks, and `in_step`."""
+
 import copy
 import pickle
 import warnings

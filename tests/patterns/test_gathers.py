@@ -1,3 +1,5 @@
+"""Gathers of tensors whose lengths, shapes or dtypes differ between the ranks."""
+
 import collections
 
 import numpy as np
@@ -80,7 +82,7 @@ def test_dataset_order_is_restored_and_repeats_are_dropped(size, length):
 @pytest.mark.parametrize("length", [0, 1, 7])
 def test_a_list_may_hold_anything_for_each_sample(length):
     def detected(index):
-        count = [0, 2, 3000][index % 3]  # The last is large, and travels by itself.
+        count = [0, 2, 3000][index % 3]  # 3000 is large enough to be sent separately.
         return {"boxes": torch.full([count, 4], index), "masks": [torch.ones(2)] * index}
 
     def program(rank):

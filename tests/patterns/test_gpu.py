@@ -1,3 +1,5 @@
+"""The patterns on a real GPU."""
+
 import pytest
 import torch
 

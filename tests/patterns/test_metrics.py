@@ -1,3 +1,5 @@
+"""The metrics give the right value, however the data are divided among the ranks."""
+
 import copy
 import functools
 import math
@@ -137,7 +139,8 @@ def test_state_survives_ddp_and_bfloat16():
                 layer.metrics[0].update(one * rank)
                 for metric in layer.metrics[1:]:
                     metric.update(one * rank, [rank])
-            model(one).backward()  # Only a forward() that follows one with gradients overwrites.
+            # DDP broadcasts buffers only in a forward() after one with gradients.
+            model(one).backward()
         return [m.compute() for m in layer.metrics], layer.count, list(layer.state_dict())
 
     # The buffer shows what would have become of the metrics: rank 1 has counted to 300.

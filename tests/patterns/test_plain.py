@@ -16,7 +16,7 @@ from tests.patterns.helpers import on_ranks, uneven_shard
 
 
 def pasted(name):
-    """The function as a cell would have it, with nothing but its own file."""
+    """The function as if its file had been pasted into a cell, with no other imports."""
     names = {"__name__": "__main__"}
     exec(p.source(getattr(p.plain, name)), names)
     return names[name]
