@@ -1,4 +1,8 @@
-"""What a launch gives back."""
+"""`Run`, which `launch`, `compare`, `explain` and `load` return, and `RunError`.
+
+A Run is a thin, public wrapper around a `Report`, which holds the data. Users see only the Run, so
+the Report's fields can change without breaking their code.
+"""
 
 import os
 import sys
@@ -16,12 +20,14 @@ if TYPE_CHECKING:
 
 
 class Run:
-    """A run that is over. Print it, or leave it last in a cell, to see its report."""
+    """A finished run. To see its report, print it, or put it on the last line of a cell."""
 
     def __init__(self, report: Report, results: list[Any] | None = None) -> None:
         self._report = report
         self._results = results
-        self._shown_in: int | None = None  # the cell in which launch has already shown it
+        # The execution count of the notebook cell in which `announce` showed this run. If the run
+        # is also that cell's last value, it must not be shown a second time.
+        self._shown_in: int | None = None
 
     @property
     def status(self) -> Status:
@@ -53,12 +59,12 @@ class Run:
 
     @property
     def checked(self) -> str:
-        """What the verdict rests on: "2 ranks; no collective was called"."""
+        """What ddplab was able to check, such as "2 ranks; no collective was called"."""
         return self._report.checked
 
     @property
     def notes(self) -> list[str]:
-        """What is no finding but worth knowing, such as a straggler."""
+        """Observations that are not errors, such as that one rank is much slower than the rest."""
         return self._report.notes
 
     @property
@@ -67,7 +73,7 @@ class Run:
         return self._report.comparison.verdict if self._report.comparison else None
 
     def comparison_figure(self) -> "Figure":
-        """A matplotlib figure of both runs' gradients, step by step."""
+        """A matplotlib figure of the gradients of this run and of one process, step by step."""
         from ddplab._display.figures import charts
 
         if not (self._report.comparison and self._report.comparison.points):
@@ -89,9 +95,9 @@ class Run:
         return drawing.draw(self._report)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the trace, findings and outputs, but not the results, for `ddplab.load`.
+        """Write the trace, findings and outputs to a file for `ddplab.load`, without the results.
 
-        It replaces an earlier saved run. For any other file, it raises FileExistsError.
+        An earlier saved run at `path` is replaced. Any other file raises FileExistsError.
         """
         files.save(Path(path), self._report)
 
@@ -111,12 +117,12 @@ class Run:
 
 
 def report_of(run: Run) -> Report:
-    """The data behind a run, for the rest of ddplab. It is no part of the public surface."""
+    """The data behind a run, for use by the rest of ddplab. This is not public API."""
     return run._report
 
 
 def announce(run: Run) -> None:
-    """Show a run although nobody asked, because it has something to say."""
+    """Show a run's report at once: in the notebook, or else on standard error."""
     if shell := notebook.shell():
         notebook.show(run._report)
         run._shown_in = shell.execution_count
@@ -125,7 +131,7 @@ def announce(run: Run) -> None:
 
 
 class RunError(RuntimeError):
-    """A run did not end well. The message is its report, and `run` is the run."""
+    """A run had a problem. The message is the run's report, and `error.run` is the run."""
 
     def __init__(self, run: Run, message: str | None = None) -> None:
         self._is_report = message is None
@@ -136,12 +142,12 @@ class RunError(RuntimeError):
         return type(self), (self.run, None if self._is_report else str(self))
 
     def _render_traceback_(self) -> list[str]:
-        """In IPython, the run itself in place of a traceback through ddplab."""
+        """IPython calls this. Show the run's report in place of a traceback through ddplab."""
         if self._is_report:
             notebook.show(self.run._report)
         return [f"RunError: {str(self).splitlines()[0]}"]
 
 
 def load(path: str | os.PathLike[str]) -> Run:
-    """Open what `Run.save` wrote. The file is data: opening it runs no code."""
+    """Open a file that `Run.save` wrote. The file holds only data, so opening it runs no code."""
     return Run(files.load(Path(path)))

@@ -1,4 +1,9 @@
-"""`ddplab doctor`: can this machine run the course, and are ranks left over."""
+"""`ddplab doctor`: checks that this machine can run ddplab, and looks for leftover ranks.
+
+Each check is a function in CHECKS, and its name is printed as its label. A check that passes
+returns a line to print. If a check fails, its docstring is printed as advice on how to fix the
+problem. So those docstrings are written for users, and do not describe the functions.
+"""
 
 import os
 import shutil
@@ -21,7 +26,7 @@ from ddplab._display.report.contents import plain
 from ddplab._launcher import system
 from ddplab._launcher.system import rank_processes
 
-_GIGABYTES = 2.5  # a kernel and four fresh ranks
+_GIGABYTES = 2.5  # enough for a notebook's kernel and four ranks that each import torch
 _A_CELL = """
 from IPython import InteractiveShell
 from traitlets.config import Config
@@ -32,18 +37,18 @@ shell.run_cell("%%ranks 2 --check --deadline 120\\nrank").raise_error()
 """
 
 
-class Problem(Exception):
-    """What is wrong. The check's docstring is the remedy."""
+class _Problem(Exception):
+    """Raised by a check that fails. The message says what is wrong."""
 
 
-class Remark(Exception):
-    """Something that only the course needs is not installed. That is a choice, not a fault."""
+class _Remark(Exception):
+    """Raised if an optional package is missing. It prints a note, and is not a failure."""
 
 
 def versions() -> str:
     """Install or upgrade these packages with pip."""
     if unmet := _unmet_requirements(extra=""):
-        raise Problem(", ".join(unmet))
+        raise _Problem(", ".join(unmet))
     return (
         f"Python {sys.version.split()[0]}, torch {_version('torch')}, ddplab {_version('ddplab')}"
     )
@@ -51,7 +56,7 @@ def versions() -> str:
 
 def course() -> str:
     if unmet := _unmet_requirements(extra="course"):
-        raise Remark(
+        raise _Remark(
             f"{', '.join(unmet)}\nYou can debug your own jobs without these packages.\n"
             f"For the course, {NEEDS_THE_EXTRA}"
         )
@@ -59,7 +64,10 @@ def course() -> str:
 
 
 def _unmet_requirements(extra: str) -> list[str]:
-    """Those of one extra, or with an empty name, those of ddplab itself."""
+    """The missing or wrong versions among the requirements of an extra, such as "course".
+
+    With `extra=""`, the requirements of ddplab itself are checked.
+    """
     unmet = []
     for needed in map(Requirement, metadata.requires("ddplab") or ()):
         if needed.marker.evaluate({"extra": extra}) if needed.marker else not extra:
@@ -83,7 +91,7 @@ def launching() -> str:
     start = time.monotonic()
     run = launch(_count_ranks, 2, deadline=120)
     if run.results != [2, 2] or not all(state.ids for state in report_of(run).trace.ranks):
-        raise Problem(f"the call was not recorded. {run.outputs[0].strip()}")
+        raise _Problem(f"the call was not recorded. {run.outputs[0].strip()}")
     return f"two ranks met, after {time.monotonic() - start:.1f} s"
 
 
@@ -97,37 +105,38 @@ def _count_ranks(rank: int) -> float:
 def kernel() -> str:
     """Start Jupyter with `ddplab lab`, or run: python -m ipykernel install --sys-prefix"""
     if not _version("ipykernel"):
-        raise Remark("not checked, because ipykernel is not installed")
+        raise _Remark("not checked, because ipykernel is not installed")
     from jupyter_client.kernelspec import KernelSpecManager
 
     program = KernelSpecManager().get_kernel_spec("python3").argv[0]
     # Jupyter replaces a bare "python" with its own interpreter.
     found = sys.executable if program.startswith("python") else shutil.which(program) or program
     if Path(found).parent != Path(sys.executable).parent:
-        raise Problem(f"notebooks would run in {found}, not in {sys.executable}")
+        raise _Problem(f"notebooks would run in {found}, not in {sys.executable}")
     return "notebooks run in this environment"
 
 
 def magic() -> str:
     """Upgrade IPython with pip. If the error stays, it is a bug in ddplab."""
     if not _version("ipython"):
-        raise Remark("not checked, because IPython is not installed")
-    # In a process of its own, since an IPython shell changes the process in which it starts.
+        raise _Remark("not checked, because IPython is not installed")
+    # Use a subprocess, because starting an IPython shell changes global state such as
+    # `sys.modules`.
     done = subprocess.run([sys.executable, "-c", _A_CELL], capture_output=True, text=True)
     if done.returncode:
         last_line = done.stderr.strip().rpartition("\n")[2]
-        raise Problem(f"a %%ranks cell failed with {last_line}")
+        raise _Problem(f"a %%ranks cell failed with {last_line}")
     return f"a %%ranks cell ran in IPython {_version('ipython')}"
 
 
 def widgets() -> str:
     """Run `pip install ipywidgets` and restart JupyterLab. Each widget has a still picture too."""
     if not _version("ipywidgets"):
-        raise Remark("not checked, because ipywidgets is not installed")
+        raise _Remark("not checked, because ipywidgets is not installed")
     import ipywidgets
 
     if not _version("jupyterlab_widgets"):
-        raise Problem("jupyterlab_widgets, which draws them, is missing")
+        raise _Problem("jupyterlab_widgets, which draws them, is missing")
     return f"ipywidgets {ipywidgets.__version__}"
 
 
@@ -135,7 +144,7 @@ def memory() -> str:
     """Close other programs and old kernels. Under WSL2 or Docker, give the machine more."""
     free = psutil.virtual_memory().available / 1e9
     if free < _GIGABYTES:
-        raise Problem(f"{free:.1f} GB are free, and the course needs about {_GIGABYTES}")
+        raise _Problem(f"{free:.1f} GB are free, and the course needs about {_GIGABYTES}")
     return f"{free:.0f} GB free, {os.cpu_count()} cores"
 
 
@@ -144,7 +153,7 @@ def leftovers() -> str:
     ranks = rank_processes()
     if orphans := [process for process in ranks if process.is_orphan]:
         lines = (f"pid {p.pid}, rank {p.rank}: {' '.join(p.command.split())[:70]}" for p in orphans)
-        raise Problem("\n".join(["these ranks have lost their launcher:", *lines]))
+        raise _Problem("\n".join(["these ranks have lost their launcher:", *lines]))
     return f"none, and {len(ranks)} ranks of running jobs" if ranks else "none"
 
 
@@ -175,9 +184,9 @@ def doctor() -> None:
     for check in CHECKS:
         try:
             mark, said = click.style("ok  ", fg="green"), check()
-        except Remark as remark:
+        except _Remark as remark:
             mark, said = click.style("note", fg="yellow"), str(remark)
-        except Exception as error:  # Whatever it is, the other checks still have things to say.
+        except Exception as error:  # Report any error as a failure, and go on to the other checks.
             is_well, mark = False, click.style("FAIL", fg="red")
             said = f"{error}\n{check.__doc__ or ''}"
         click.echo(f"{mark}  {check.__name__:<10} " + plain(said).replace("\n", "\n" + " " * 17))

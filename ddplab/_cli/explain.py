@@ -1,4 +1,11 @@
-"""`ddplab record` and `ddplab explain`: a job that something else launches."""
+"""`ddplab record` and `ddplab explain`, for jobs that torchrun or another launcher starts.
+
+`record` sets some environment variables, and then replaces itself with `python SCRIPT`. One of them
+puts our sitecustomize.py (in ddplab/_record/startup) on PYTHONPATH. Python runs that file at
+start-up, so recording also begins in any ranks that the script starts.
+
+`explain` diagnoses the job afterwards, from that recording or from whatever else the job left.
+"""
 
 import io
 import os
@@ -10,12 +17,7 @@ import click
 from ddplab._api.explain import as_text, explain_logs
 from ddplab._api.explain import explain as explain_files
 from ddplab._api.run import report_of
-from ddplab._cli.reporting import (
-    PROGRAM,
-    file_options,
-    launch_option,
-    report_and_exit,
-)
+from ddplab._cli.reporting import PROGRAM, file_options, launch_option, report_and_exit
 from ddplab._diagnose.rules import kinds_to_ignore
 from ddplab._launcher import system
 from ddplab._launcher.client import prepare

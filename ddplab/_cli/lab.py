@@ -1,12 +1,12 @@
-"""`ddplab lab`: the course, in a folder of the learner's own.
+"""`ddplab lab`: copies the course into a folder for the learner, and opens JupyterLab there.
 
-The learner's copy of the course: no outputs, no tests, and nothing of theirs is ever lost.
-
-We note a fingerprint of each file that we deliver. A file that still has it is ours to update.
+The copies have no outputs and no test cells. Running the command again updates the copies, but it
+must never overwrite the learner's work. So we record a fingerprint (a hash) of each file that we
+write. If a file still has that fingerprint, the learner has not changed it, and we may replace it.
 
 A notebook's fingerprint covers its cells but not its metadata, because Jupyter rewrites some of the
-metadata whenever it opens a notebook. The metadata is checked separately: a notebook belongs to the
-learner if it has a tag, a kernel or any other setting that the course itself never uses.
+metadata whenever it opens a notebook. The metadata is checked separately: a notebook counts as
+changed if it has a tag, a kernel or any other setting that the course itself never uses.
 """
 
 import hashlib
@@ -24,50 +24,111 @@ from ddplab._launcher import system
 from ddplab._trace import words
 from ddplab._trace.errors import InputError
 from ddplab._trace.writing import write_atomically
-from ddplab.course.learner_progress import HIDDEN
+from ddplab.course.learner_progress import HIDDEN_FOLDER
 
 _PACKAGE = Path(__file__).parent.parent
-_COURSES = (_PACKAGE / "course" / "notebooks", _PACKAGE.parent / "notebooks")  # a wheel; a checkout
+# Where the notebooks are in an installed wheel, and where they are in a git checkout.
+_COURSES = (_PACKAGE / "course" / "notebooks", _PACKAGE.parent / "notebooks")
+# Our default settings for JupyterLab, which show line numbers and switch off its news pop-up.
+_JUPYTER_DEFAULTS = Path(__file__).with_name("jupyter")
+# Each option's spellings, and our value for it. Jupyter refuses an option that is given twice, so
+# we leave ours out if the user gives it.
+_JUPYTER_OPTIONS = {
+    ("--ip", "--ServerApp.ip"): "127.0.0.1",
+    ("--LabApp.default_url",): "/lab/tree/index.ipynb",
+}
+NEEDS_THE_EXTRA = (
+    'install ddplab with its extra, from the wheel or checkout: pip install "PATH[course]"'
+)
 
 
 @dataclass
-class Delivery:
+class _CopyResult:
     copied: list[str] = field(default_factory=list)
     updated: list[str] = field(default_factory=list)
-    kept: list[str] = field(default_factory=list)  # the learner has changed or run them
-    outdated: list[str] = field(default_factory=list)  # those of them that have a newer version
+    kept: list[str] = field(default_factory=list)  # not replaced, since the learner changed them
+    outdated: list[str] = field(default_factory=list)  # kept files that have a newer version
 
 
-def deliver(folder: Path) -> Delivery:
+@click.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
+@click.option("--copy-only", is_flag=True, help="Do not start JupyterLab.")
+@click.argument("folder", default="ddplab-course", type=click.Path(file_okay=False, path_type=Path))
+@click.argument("jupyter_options", nargs=-1, type=click.UNPROCESSED)
+def lab(copy_only: bool, folder: Path, jupyter_options: tuple[str, ...]) -> None:
+    """Copy the course to FOLDER (ddplab-course), and open JupyterLab there.
+
+    A lesson that you have changed or run is never replaced. To start it afresh, delete it.
+    """
+    if str(folder).startswith("-"):
+        raise InputError(f"Name the folder before JupyterLab's options: ddplab lab FOLDER {folder}")
+    if "--copy-only" in jupyter_options:
+        copy_only = True
+    _print_summary(folder, _copy_course(folder))
+    if copy_only:
+        return
+    if importlib.util.find_spec("jupyterlab") is None:
+        raise InputError(f"JupyterLab is missing: {NEEDS_THE_EXTRA}")
+    _set_up_jupyter(folder)
+    given = {option.partition("=")[0] for option in jupyter_options}
+    start = [
+        f"{names[0]}={value}"
+        for names, value in _JUPYTER_OPTIONS.items()
+        if given.isdisjoint(names)
+    ]
+    system.become([sys.executable, "-m", "jupyterlab", *start, *jupyter_options, str(folder)])
+
+
+def _print_summary(folder: Path, result: _CopyResult) -> None:
+    counts = f"copied {words.plural(len(result.copied), 'file')}, updated {len(result.updated)}"
+    click.echo(f"{folder}: {counts}, kept {len(result.kept)} of yours.")
+    for name in result.outdated:
+        click.echo(f"{name} has a newer version. To get it, rename yours and run this again.")
+
+
+def _set_up_jupyter(folder: Path) -> None:
+    """Configure Jupyter through environment variables, so that no file of the user's changes.
+
+    The user's own settings still apply, and take priority over our defaults.
+    """
+    # Prefer this environment's kernel to any that the user has installed elsewhere.
+    os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"
+    searched = [os.environ.get("JUPYTER_CONFIG_PATH"), str(_JUPYTER_DEFAULTS)]
+    os.environ["JUPYTER_CONFIG_PATH"] = os.pathsep.join(filter(None, searched))
+    # A separate workspace keeps the course's tabs from replacing those of the user's other work.
+    workspaces = folder.resolve() / HIDDEN_FOLDER / "workspaces"
+    os.environ.setdefault("JUPYTERLAB_WORKSPACES_DIR", str(workspaces))
+
+
+def _copy_course(folder: Path) -> _CopyResult:
     course = next(path for path in _COURSES if path.is_dir())
     if folder.resolve() == course.resolve():  # These are the originals. Leave them as they are.
-        return Delivery()
-    record = folder / HIDDEN / "delivered.json"
-    noted = _fingerprints(record)
-    files = _files(course)
+        return _CopyResult()
+    record = folder / HIDDEN_FOLDER / "delivered.json"
+    recorded = _recorded_fingerprints(record)
+    files = _course_files(course)
     usual = {entry for name, text in files.items() for entry in _metadata(name, text.encode())}
-    delivery = Delivery()
+    result = _CopyResult()
     try:
         for name, text in files.items():
-            target, newest = folder / name, fingerprint(name, text.encode())
-            present = _fingerprint_of(name, target, usual)
+            target, newest = folder / name, _fingerprint(name, text.encode())
+            present = _fingerprint_on_disk(name, target, usual)
             if present == newest:
-                noted[name] = newest
-            elif present is None or present == noted.get(name):
+                recorded[name] = newest
+            elif present is None or present == recorded.get(name):
                 _write(target, text)
-                noted[name] = newest
-                (delivery.updated if present else delivery.copied).append(name)
+                recorded[name] = newest
+                (result.updated if present else result.copied).append(name)
             else:
-                delivery.kept.append(name)
-                if noted.get(name) != newest:
-                    delivery.outdated.append(name)
+                result.kept.append(name)
+                if recorded.get(name) != newest:
+                    result.outdated.append(name)
     finally:
-        if noted != _fingerprints(record):
-            _write(record, json.dumps(noted, indent=1))
-    return delivery
+        if recorded != _recorded_fingerprints(record):
+            _write(record, json.dumps(recorded, indent=1))
+    return result
 
 
-def _files(course: Path) -> dict[str, str]:
+def _course_files(course: Path) -> dict[str, str]:
     files = {"README.md": (course / "README.md").read_text(encoding="utf-8")}
     for path in [*sorted(course.glob("*.ipynb")), *sorted(course.glob("solutions/*.ipynb"))]:
         files[path.relative_to(course).as_posix()] = for_the_learner(path.read_bytes())
@@ -75,11 +136,13 @@ def _files(course: Path) -> dict[str, str]:
 
 
 def for_the_learner(executed: bytes) -> str:
-    """The notebook without its outputs and its tests, and with its answers folded."""
+    """The notebook without its outputs and test cells, and with its answers folded away."""
     notebook = json.loads(executed)
     notebook["cells"] = [cell for cell in notebook["cells"] if "test" not in _tags(cell)]
     for cell in notebook["cells"]:
-        if "keep-output" in _tags(cell):  # It stays as run, and prints more for a learner.
+        # This cell keeps its output. It prints more in a learner's copy, so nbval must not compare
+        # that output.
+        if "keep-output" in _tags(cell):
             cell["metadata"]["tags"].append("nbval-ignore-output")
         elif cell["cell_type"] == "code":
             cell.update(outputs=[], execution_count=None)
@@ -93,7 +156,7 @@ def _tags(cell: dict[str, dict[str, list[str]]]) -> list[str]:
     return cell["metadata"].get("tags", [])
 
 
-def fingerprint(name: str, content: bytes) -> str:
+def _fingerprint(name: str, content: bytes) -> str:
     if name.endswith(".ipynb"):
         cells = [
             [
@@ -120,21 +183,25 @@ def _metadata(name: str, content: bytes) -> set[str]:
     return {json.dumps(one, sort_keys=True) for one in every}
 
 
-def _fingerprint_of(name: str, path: Path, usual_metadata: set[str]) -> str | None:
-    """None if nothing is there. A link, or what we cannot read, is the learner's own."""
+def _fingerprint_on_disk(name: str, path: Path, usual_metadata: set[str]) -> str | None:
+    """The fingerprint of the file at `path`, or None if there is no file.
+
+    For a symbolic link, an unreadable file or unusual metadata, the result is a string that equals
+    no fingerprint. Such a file is therefore never replaced.
+    """
     if not os.path.lexists(path):
         return None
     try:
         content = path.read_bytes()
         if path.is_symlink() or _metadata(name, content) - usual_metadata:
             return "the learner's own"
-        return fingerprint(name, content)
+        return _fingerprint(name, content)
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return "unreadable"
 
 
-def _fingerprints(record: Path) -> dict[str, str]:
-    """Without a record, every file that differs from ours counts as the learner's."""
+def _recorded_fingerprints(record: Path) -> dict[str, str]:
+    """Empty if the record is missing or damaged. No existing file is then replaced."""
     try:
         return dict(json.loads(record.read_bytes()))
     except (OSError, ValueError, TypeError):
@@ -142,58 +209,6 @@ def _fingerprints(record: Path) -> dict[str, str]:
 
 
 def _write(path: Path, text: str) -> None:
-    """Write atomically, since half a notebook would count as the learner's work."""
+    """Write atomically, because a half-written notebook would later count as the learner's work."""
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, text.encode())
-
-
-_DEFAULTS = Path(__file__).with_name("jupyter")  # line numbers, and no news
-# Jupyter refuses an option that is given twice, so ours are left out if the user gives them.
-_OPTIONS = {
-    ("--ip", "--ServerApp.ip"): "127.0.0.1",
-    ("--LabApp.default_url",): "/lab/tree/index.ipynb",
-}
-NEEDS_THE_EXTRA = (
-    'install ddplab with its extra, from the wheel or checkout: pip install "PATH[course]"'
-)
-
-
-@click.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
-@click.option("--copy-only", is_flag=True, help="Do not start JupyterLab.")
-@click.argument("folder", default="ddplab-course", type=click.Path(file_okay=False, path_type=Path))
-@click.argument("jupyter_options", nargs=-1, type=click.UNPROCESSED)
-def lab(copy_only: bool, folder: Path, jupyter_options: tuple[str, ...]) -> None:
-    """Copy the course to FOLDER (ddplab-course), and open JupyterLab there.
-
-    A lesson that you have changed or run is never replaced. To start it afresh, delete it.
-    """
-    if str(folder).startswith("-"):
-        raise InputError(f"Name the folder before JupyterLab's options: ddplab lab FOLDER {folder}")
-    if "--copy-only" in jupyter_options:
-        copy_only = True
-    _tell(folder, deliver(folder))
-    if copy_only:
-        return
-    if importlib.util.find_spec("jupyterlab") is None:
-        raise InputError(f"JupyterLab is missing: {NEEDS_THE_EXTRA}")
-    _set_up_jupyter(folder)
-    given = {option.partition("=")[0] for option in jupyter_options}
-    start = [f"{names[0]}={value}" for names, value in _OPTIONS.items() if given.isdisjoint(names)]
-    system.become([sys.executable, "-m", "jupyterlab", *start, *jupyter_options, str(folder)])
-
-
-def _tell(folder: Path, delivery: Delivery) -> None:
-    counts = f"copied {words.plural(len(delivery.copied), 'file')}, updated {len(delivery.updated)}"
-    click.echo(f"{folder}: {counts}, kept {len(delivery.kept)} of yours.")
-    for name in delivery.outdated:
-        click.echo(f"{name} has a newer version. To get it, rename yours and run this again.")
-
-
-def _set_up_jupyter(folder: Path) -> None:
-    """For this process only. The user's own settings still apply, and win over our defaults."""
-    os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"  # this environment's kernel, whatever else there is
-    searched = [os.environ.get("JUPYTER_CONFIG_PATH"), str(_DEFAULTS)]
-    os.environ["JUPYTER_CONFIG_PATH"] = os.pathsep.join(filter(None, searched))
-    # A separate workspace keeps the course's tabs from replacing those of the user's other work.
-    workspaces = folder.resolve() / HIDDEN / "workspaces"
-    os.environ.setdefault("JUPYTERLAB_WORKSPACES_DIR", str(workspaces))

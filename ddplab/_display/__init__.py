@@ -1,1 +1,7 @@
-"""Draws data as text, HTML and matplotlib figures. Nothing here starts or reads a process."""
+"""Shows runs as text, HTML, matplotlib figures and widgets.
+
+Nothing here starts a process or reads from one: the caller passes in the data.
+
+Importing matplotlib and ipywidgets is slow. So `import ddplab` must not reach figures/, widgets.py,
+timeline/drawing.py or timeline/wait_cycle.py. Other modules import them inside functions.
+"""

@@ -1,4 +1,10 @@
-"""A run while it lasts: output as it comes, and a line that says where each rank is."""
+"""Shows a run while it is still going: the ranks' output, and a status line such as
+
+    3 s · rank 0: running · ranks 1, 2: waiting in barrier
+
+The launcher calls `output` when a rank prints, `tick` again and again, and `close` at the end. The
+status line appears only after a moment, so that a short run shows nothing but its report.
+"""
 
 import sys
 import time
@@ -14,13 +20,13 @@ from ddplab._display.report.contents import plain
 from ddplab._trace import words
 from ddplab._trace.trace import Trace
 
-_AFTER = 1.5  # seconds. A shorter run is shown only once it is over.
-_EVERY = 0.25
-_LINES = 8
-_MOST_STREAMED = 1 << 20  # characters a rank
+_DELAY = 1.5  # seconds before the first status line
+_REFRESH_EVERY = 0.25  # seconds
+_LAST_LINES = 8  # A notebook shows this many of each rank's latest lines.
+_MOST_STREAMED = 1 << 20  # A terminal shows at most this many characters from each rank.
 
 
-def whereabouts(trace: Trace) -> str:
+def _what_ranks_are_doing(trace: Trace) -> str:
     def doing(rank: int) -> str:
         state, made = rank_state(trace, rank, final=False), len(trace.ranks[rank].ids)
         if state.kind == "absent":
@@ -37,7 +43,7 @@ def whereabouts(trace: Trace) -> str:
 
 
 class Quiet:
-    """Shows nothing."""
+    """The interface of a live display. This base class shows nothing."""
 
     def output(self, rank: int, stream: int, text: str) -> None:
         pass
@@ -52,21 +58,24 @@ class Quiet:
 class _Live(Quiet):
     def __init__(self) -> None:
         self._start = time.monotonic()
-        self._next = self._start + _AFTER
+        self._next = self._start + _DELAY
         self._has_begun = False
 
     def tick(self, trace: Trace) -> None:
         now = time.monotonic()
         if now >= self._next:
-            self._next, self._has_begun = now + _EVERY, True
-            self._refresh(f"{now - self._start:.0f} s · {whereabouts(trace)}")
+            self._next, self._has_begun = now + _REFRESH_EVERY, True
+            self._refresh(f"{now - self._start:.0f} s · {_what_ranks_are_doing(trace)}")
 
     def _refresh(self, status: str) -> None:
         raise NotImplementedError
 
 
 class InNotebook(_Live):
-    """One display that starts and ends empty, so that a saved notebook is the same each time."""
+    """Updates one output of the cell in place.
+
+    That output is empty before and after the run, so the saved notebook does not depend on timing.
+    """
 
     def __init__(self) -> None:
         from IPython.display import display
@@ -84,14 +93,18 @@ class InNotebook(_Live):
 
     def _refresh(self, status: str) -> None:
         lines = {rank: plain(tail).splitlines() for rank, tail in sorted(self._tails.items())}
-        tails = {rank: "\n".join(tail[-_LINES:]) for rank, tail in lines.items()}
+        tails = {rank: "\n".join(tail[-_LAST_LINES:]) for rank, tail in lines.items()}
         self._display.update(
             {"text/html": html.live(status, tails), "text/plain": status}, raw=True
         )
 
 
 class InTerminal(_Live):
-    """Whole lines, each under its rank's name. For a script, all of them and from the start."""
+    """Prints the ranks' output in whole lines, each starting with "[rank N]".
+
+    With `is_script`, every line is printed immediately, as if the script ran alone. Otherwise
+    lines are printed only once the run has lasted `_DELAY` seconds, and only up to a limit.
+    """
 
     def __init__(self, *, is_script: bool = False) -> None:
         super().__init__()
@@ -123,7 +136,8 @@ class InTerminal(_Live):
         for rank, stream in sorted(self._pending):
             self._write(rank, stream, is_last=False)
         if self._console.is_interactive:
-            # A progress bar never ends its line, so it is shown here instead.
+            # A progress bar prints no newline, so `_write` holds it back. Show the bar in the
+            # status line.
             bars = filter(None, map(plain, self._pending.values()))
             line = Text(" · ".join(filter(None, [status, next(bars, "")])), style="dim")
             line.truncate(self._console.width - 1, overflow="ellipsis")

@@ -1,6 +1,6 @@
-"""Showing a run in Jupyter.
+"""Shows a finished run, or a progress bar for a series of runs, in a Jupyter notebook.
 
-A progress bar for many runs. It leaves nothing behind.
+Outside a notebook, both fall back to the terminal.
 """
 
 import contextlib
@@ -17,20 +17,24 @@ from ddplab._trace.report import Report
 
 
 def shell() -> Any:
-    """The IPython shell behind the notebook that we run in, or None."""
+    """The IPython shell of the notebook that this process runs, or None outside a notebook."""
     current = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     return current if hasattr(current, "kernel") else None
 
 
 def show(report: Report, *, with_timeline: bool = False, draws: bool = True) -> None:
-    """A clean run has a picture only on request."""
+    """Display the report, the ranks' output and perhaps a picture.
+
+    A run without problems gets a timeline only if `with_timeline` is set. `draws=False` leaves out
+    every picture.
+    """
     from IPython.display import display
 
     if shell() is None:
         is_wanted = with_timeline or report.needs_timeline
         print(text.everything(report, with_timeline=draws and is_wanted))
         return
-    # The text holds no times, so that nbval can compare it. The picture has them.
+    # Only the picture shows times. The text is the same on every run, so tests can compare it.
     report = contents.condensed(report)
     for number, batch in enumerate(_up_to_each_display(contents.pieces(report))):
         page, plain = html.pieces(batch), text.pieces(batch)
@@ -46,6 +50,10 @@ def show(report: Report, *, with_timeline: bool = False, draws: bool = True) -> 
 
 
 def _up_to_each_display(pieces: list[contents.Piece]) -> list[list[contents.Piece]]:
+    """Split the pieces after each rich display, such as a figure that a rank showed.
+
+    Jupyter renders a rich display only as an output of its own, so the HTML must be cut there.
+    """
     batches: list[list[contents.Piece]] = [[]]
     for piece in pieces:
         if batches[-1] and batches[-1][-1].rich:
@@ -56,7 +64,10 @@ def _up_to_each_display(pieces: list[contents.Piece]) -> list[list[contents.Piec
 
 @contextlib.contextmanager
 def progress_bar(total: int) -> Iterator[Callable[[int, str], None]]:
-    """Gives a function that takes the number of runs that are done, and what runs now."""
+    """Show a bar for `total` runs, which disappears at the end of the block.
+
+    Yields a function. Call it with the number of finished runs, and a label for the current run.
+    """
     if shell():
         from IPython.display import display
 

@@ -1,11 +1,11 @@
-"""What all widgets are made of. It uses nothing that ipywidgets 7.7 lacks.
+"""The building blocks of ddplab's notebook widgets, and the widget of a sweep.
 
-A widget must never show the result of earlier settings, so each part is emptied before a change.
+A widget must never show a result that belongs to earlier settings. So when a control changes, the
+old result is hidden before the new one is computed.
 
-A sweep's map made of buttons, each of which opens its run.
+This file must work with ipywidgets 7.7 as well as with ipywidgets 8.
 """
 
-import html as escaping
 from collections.abc import Callable, Sequence
 from html import escape
 from typing import Any
@@ -18,8 +18,17 @@ from ddplab._display.report import contents, html
 from ddplab._trace import words
 from ddplab._trace.report import Report
 
+_MOST_SQUARES = 1000  # Each square takes three widgets, and thousands slow a browser down.
+# ipywidgets 7 cannot set the colour of a button's text, so we do that with CSS.
+_STYLE = (
+    "<style>.jupyter-button.ddplab-on-dark{color:white;font-weight:bold}"
+    ".jupyter-button.ddplab-on-light{color:#222;font-weight:bold}</style>"
+)
+
 
 class Panel(w.VBox):  # type: ignore[misc]
+    """A whole widget. A reader who has no running kernel sees its `repr` in its place."""
+
     def __repr__(self) -> str:
         return "<widget: run this cell in JupyterLab to use it>"
 
@@ -33,35 +42,39 @@ def slider(name: str, value: int, low: int, high: int) -> Any:
 
 
 def picture(draw: Callable[..., Picture], *controls: Any, steps: Any = None) -> Any:
-    """An image that is drawn again, from the controls' values, whenever one changes.
+    """An image that calls `draw` with the controls' values, and again whenever one changes.
 
-    `steps` is the control that only moves through one run. Playing it must not flicker.
+    The old image is hidden while the new one is drawn. The exception is the control given as
+    `steps`, which moves through the frames of one animation: hiding each frame would flicker.
     """
     image = w.Image(format="png", layout={"max_width": "100%", "width": "1000px"})
-    trouble, again = w.HTML(), w.Button(description="Draw again", layout={"display": "none"})
+    message, again = w.HTML(), w.Button(description="Draw again", layout={"display": "none"})
 
     def redraw(change: Any = None) -> None:
-        trouble.value, again.layout.display = "", "none"
+        message.value, again.layout.display = "", "none"
         if not isinstance(change, dict) or change["owner"] is not steps:
             image.layout.visibility = "hidden"
         try:
             image.value = draw(*(control.value for control in controls)).png()
             image.layout.visibility = "visible"
         except (Exception, KeyboardInterrupt) as error:
-            if change is None:  # The cell is still running, and shows the error itself.
+            if change is None:  # This is the first drawing, so the cell can show the error.
                 raise
             image.layout.visibility, again.layout.display = "hidden", None
-            trouble.value = _told(error)
+            message.value = _error_html(error)
 
     for control in controls:
         control.observe(redraw, "value")
     again.on_click(redraw)
     redraw()
-    return w.VBox([trouble, again, image])
+    return w.VBox([message, again, image])
 
 
 def runner(label: str, work: Callable[[], str], controls: Sequence[Any]) -> list[Any]:
-    """A button, and room for the HTML that `work` returns. Changing a control empties it."""
+    """A button that calls `work`, and an area that shows the HTML which `work` returns.
+
+    Changing any of the controls empties the area.
+    """
     button, result = w.Button(description=label, button_style="primary"), w.HTML()
 
     def run(_: object) -> None:
@@ -69,7 +82,7 @@ def runner(label: str, work: Callable[[], str], controls: Sequence[Any]) -> list
             button.disabled, result.value = True, "Running…"
             result.value = work()
         except (Exception, KeyboardInterrupt) as error:
-            result.value = _told(error)
+            result.value = _error_html(error)
         finally:
             button.disabled = False
 
@@ -82,8 +95,8 @@ def runner(label: str, work: Callable[[], str], controls: Sequence[Any]) -> list
     return [button, result]
 
 
-def report_widget(run: Report) -> str:
-    """As HTML, with a picture if the run has a problem."""
+def report_html(run: Report) -> str:
+    """A run's report as HTML, with a picture if the run has a problem."""
     page = html.fragment(contents.condensed(run))
     if not run.is_clean and (png := html.picture(run)):
         source = f"data:image/png;base64,{png}"
@@ -91,18 +104,18 @@ def report_widget(run: Report) -> str:
     return page
 
 
-def _told(error: BaseException) -> str:
+def _error_html(error: BaseException) -> str:
     if isinstance(error, KeyboardInterrupt):
         return "Interrupted."
-    return escaping.escape(f"{type(error).__name__}: {error}")
+    return escape(f"{type(error).__name__}: {error}")
 
 
-_MOST_SQUARES = 1000  # Each takes three widgets, and a browser is slow to show thousands.
+def sweep_buttons(sweep: Map, open_run: Callable[[Key], tuple[str, Report]]) -> Any:
+    """A sweep's map as a grid of buttons. Clicking a button shows the report of that run.
 
-
-def sweep_buttons(given: Map, opened: Callable[[Key], tuple[str, Report]]) -> Any:
-    """`opened` gives a square's sentence and its report."""
-    if len(given.squares) > _MOST_SQUARES:
+    `open_run` takes a square's key, and returns a sentence about the run and the run's report.
+    """
+    if len(sweep.squares) > _MOST_SQUARES:
         raise ValueError(
             f"A widget holds at most {_MOST_SQUARES:,} runs. Use figure(), and runs[...] for one."
         )
@@ -113,36 +126,29 @@ def sweep_buttons(given: Map, opened: Callable[[Key], tuple[str, Report]]) -> An
         result.value = ""
         for key, button in squares.items():
             button.layout.border = "3px solid #0072B2" if key == chosen else None
-        sentence, report = opened(chosen)
-        result.value = f"<p><b>{escape(sentence)}</b></p>{report_widget(report)}"
+        sentence, report = open_run(chosen)
+        result.value = f"<p><b>{escape(sentence)}</b></p>{report_html(report)}"
 
     def square(key: Key) -> Any:
-        look, layout = given.look(key), {"width": "auto", "padding": "0"}
+        look, layout = sweep.look(key), {"width": "auto", "padding": "0"}
         button = squares[key] = w.Button(description=look.symbol, layout=layout)
-        button.tooltip, button.style.button_color = look.meaning, look.ground
+        button.tooltip, button.style.button_color = look.meaning, look.background
         button.add_class(f"ddplab-on-{'dark' if look.ink == 'white' else 'light'}")
         button.on_click(lambda _: choose(key))
         return button
 
-    parts = [w.HTML(_STYLE + f"<b>{escape(given.summary)}</b>")]
-    for heading, columns in given.blocks():
-        cells = [_label(given.last_keyword), *map(_label, columns.values())]
-        for size in given.sizes:
+    parts = [w.HTML(_STYLE + f"<b>{escape(sweep.summary)}</b>")]
+    for heading, columns in sweep.blocks():
+        cells = [_label(sweep.last_keyword), *map(_label, columns.values())]
+        for size in sweep.sizes:
             cells += [_label(words.plural(size, "rank")), *(square((size, *v)) for v in columns)]
         tracks = f"max-content repeat({len(columns)}, minmax(40px, max-content))"
         layout = {"grid_template_columns": tracks, "overflow": "auto"}
         if heading:
             parts.append(w.Label(heading))
         parts.append(w.GridBox(cells, layout=layout))
-    parts.append(w.Label(" · ".join(f"{look.symbol} {look.meaning}" for look in given.used_looks)))
+    parts.append(w.Label(" · ".join(f"{look.symbol} {look.meaning}" for look in sweep.used_looks)))
     return Panel([*parts, result])
-
-
-# In ipywidgets 7, a button's style has no colour for its text.
-_STYLE = (
-    "<style>.jupyter-button.ddplab-on-dark{color:white;font-weight:bold}"
-    ".jupyter-button.ddplab-on-light{color:#222;font-weight:bold}</style>"
-)
 
 
 def _label(text: str) -> Any:

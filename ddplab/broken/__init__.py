@@ -1,13 +1,15 @@
-"""Realistic mistakes, each a whole `fn(rank)` beside its fix. Never use these in a real job.
+"""Realistic mistakes, to run and study. Never use this code in a real job.
 
-twin = broken.get("gather_on_rank_zero")
-ddplab.launch(twin.broken, twin.world_size, check=False)
-twin  # In a notebook, it shows its symptom, cause and cure, and the lines that differ.
+A "twin" is a pair of programs, each a whole `fn(rank)`: one with a mistake, and one with the fix.
+
+    twin = broken.get("gather_on_rank_zero")
+    ddplab.launch(twin.broken, twin.world_size, check=False)
+    twin  # A notebook shows the symptom, the cause, the fix, and the lines that differ.
 """
 
 import difflib
 
-from ddplab.broken import barriers, gathers, metrics, training  # noqa: F401 (they add their twins)
+from ddplab.broken import barriers, gathers, metrics, training  # noqa: F401 (registers the twins)
 from ddplab.broken._twin import TWINS, Twin
 
 __all__ = ["Twin", "diff", "get", "names"]
@@ -26,5 +28,5 @@ def get(name: str) -> Twin:
 
 
 def diff(name: str) -> str:
-    """The mistake's lines, marked `-`, and the fix's, marked `+`, among those that they share."""
+    """The diff from the mistake to its fix, with all their shared lines as context."""
     return get(name)._diff()  # noqa: SLF001

@@ -1,3 +1,16 @@
+"""A twin is a program with a mistake, paired with the fixed program.
+
+The other files of this package register their twins with the `fixes` decorator:
+
+    def some_mistake(rank): ...
+
+    @fixes(some_mistake, "hang")
+    def _fixed(rank): ...
+
+The twin takes the mistake's name. The mistake's docstring must have lines that start with "Symptom:
+", "Cause: " and "Cure: ", because a notebook shows those when it displays the twin.
+"""
+
 import difflib
 import inspect
 import re
@@ -16,9 +29,9 @@ class Twin:
 
     broken: Program
     fixed: Program
-    symptom: Symptom  # on gloo, with `world_size` ranks
+    symptom: Symptom  # what happens on the gloo backend, with `world_size` ranks
     world_size: int = 3
-    sizes: tuple[int, ...] = SIZES[1:]  # those of SIZES at which the symptom shows
+    sizes: tuple[int, ...] = SIZES[1:]  # the world sizes at which the symptom appears
 
     def __post_init__(self) -> None:
         self.name = self.broken.__name__
@@ -31,12 +44,13 @@ class Twin:
         return "\n".join([self.name, *map(": ".join, self._facts().items()), "", self._diff()])
 
     def _repr_html_(self) -> str:
-        from ddplab._display.report import html  # here, because ranks import this module too
+        # Imported here, because ranks import this module and do not need HTML.
+        from ddplab._display.report import html
 
         return html.twin(self.name, self._facts(), self._diff().splitlines()[2:])
 
     def _facts(self) -> dict[str, str]:
-        """The docstring's symptom, cause and cure, and the sizes."""
+        """The labelled parts of the mistake's docstring, and the world sizes that show it."""
         parts = re.split(r"(?m)^(Symptom|Cause|Cure): ", self.__doc__ or "")[1:]
         facts = dict(zip(parts[::2], (" ".join(text.split()) for text in parts[1::2]), strict=True))
         shown = f"with {_listed(self.sizes)} ranks"
@@ -57,7 +71,7 @@ def _listed(sizes: Iterable[int]) -> str:
 
 
 def body_of(program: Program) -> list[str]:
-    """Its lines, without the signature and the docstring."""
+    """A function's lines of source, without its signature and its docstring."""
     source = inspect.getsource(program)
     body = re.sub(r'(?s)\A.*?^def [^\n]*\n(    """.*?"""\n)?', "", source, count=1, flags=re.M)
     return body.splitlines(keepends=True)
@@ -69,6 +83,8 @@ TWINS: dict[str, Twin] = {}
 def fixes(
     broken: Program, symptom: Symptom, sizes: tuple[int, ...] = SIZES[1:]
 ) -> Callable[[Program], Program]:
+    """A decorator for the fixed version of `broken`. It adds the pair to TWINS."""
+
     def add(fixed: Program) -> Program:
         TWINS[broken.__name__] = Twin(broken, fixed, symptom, sizes=sizes)
         return fixed

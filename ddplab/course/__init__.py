@@ -3,7 +3,8 @@
 import importlib
 from typing import Any
 
-# Loaded on first use. Ranks import this package too, and must not wait for matplotlib.
+# The public names, by the module that defines them. Each module is imported on first use, because
+# ranks import this package too, and importing matplotlib would slow their start.
 _NAMES = {
     "ddplab.course.checker.checking": "check Verdict",
     "ddplab.course.example": "classifier digits trained_classifier",

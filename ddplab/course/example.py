@@ -1,8 +1,9 @@
-"""The one dataset and the one model that all lessons use.
+"""The dataset of handwritten digits, and the small classifier, that all lessons use.
 
-digits.npz is the test part of "Optical Recognition of Handwritten Digits", by E. Alpaydin and
-C. Kaynak (UCI Machine Learning Repository, CC BY 4.0), as scikit-learn ships it. All is float64,
-so that two runs which should agree do so to many digits.
+Everything is float64, so that two runs which should agree do so to many decimal places.
+
+digits.npz is the test part of "Optical Recognition of Handwritten Digits", by E. Alpaydin and C.
+Kaynak (UCI Machine Learning Repository, CC BY 4.0), as scikit-learn ships it.
 """
 
 from pathlib import Path
@@ -12,7 +13,8 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-# World sizes up to 6 divide the first. None divides the second, which is a prime.
+# The numbers of samples. 1440 divides evenly among up to 6 ranks. 353 is a prime, so the validation
+# set never divides evenly, and the lessons can show what goes wrong then.
 _TRAIN, _VALID = 1440, 353
 
 
@@ -39,7 +41,7 @@ def classifier(seed: int = 0, *, batch_norm: bool = False) -> nn.Sequential:
 
 
 def trained_classifier() -> nn.Sequential:
-    """`classifier()` after a few steps. It is far from perfect, so there is something to score."""
+    """`classifier()` after 30 steps. It still makes mistakes, so its metrics are interesting."""
     model, (pixels, labels) = classifier(), digits()[0].tensors
     for _ in range(30):
         nn.functional.cross_entropy(model(pixels), labels).backward()

@@ -1,4 +1,8 @@
-"""Still figures: each takes a setting, gets the data from a real run, and draws it."""
+"""The still figures that lessons call, such as `course.ring_figure(step=2)`.
+
+Each function checks its arguments, gets its data (mostly from a real run, in runs.py), and passes
+the data to a drawing function in ddplab/_display. widgets.py adds controls to these figures.
+"""
 
 import io
 import os
@@ -29,6 +33,7 @@ COLLECTIVES = {
 
 
 def collective_figure(op: str, world_size: int = 3) -> Picture:
+    """Each rank's values before and after the collective `op`, such as "all_reduce"."""
     _require("op", op, list(COLLECTIVES))
     _require("world_size", world_size, range(1, 6))
     before, after = zip(*(seen[op] for seen in runs.collectives(world_size)), strict=True)
@@ -36,7 +41,7 @@ def collective_figure(op: str, world_size: int = 3) -> Picture:
 
 
 def cards_figure(op: str, world_size: int = 4) -> Picture:
-    """A collective drawn between GPUs, two to a node. The data come from a run on CPU processes."""
+    """A collective drawn between GPUs, two in each node. The data come from CPU processes."""
     _require("op", op, list(COLLECTIVES))
     _require("world_size", world_size, range(2, 5))
     if op == "barrier":
@@ -48,11 +53,12 @@ def cards_figure(op: str, world_size: int = 4) -> Picture:
 def ring_figure(
     step: float, world_size: int = 4, *, way: str = "ring", view: str = "circle"
 ) -> Picture:
-    """An all-reduce after `step` of its steps. The ring has 2(n − 1).
+    """An all-reduce after `step` of its steps. A ring of n ranks takes 2(n − 1) steps.
 
     Args:
-        way: "ring", "naive" or "tree".
-        view: "circle", in which 1.5 is halfway through the second step. The ring has a "grid" too.
+        step: In the "circle" view it may be a fraction: 1.5 is during the second step.
+        way: The algorithm: "ring", "naive" or "tree".
+        view: "circle" or, for the ring only, "grid".
     """
     steps = _all_reduce_steps(way, world_size)
     _require("view", view, ("circle", "grid") if way == "ring" else ("circle",))
@@ -74,7 +80,7 @@ def save_ring_gif(path: str | os.PathLike[str], world_size: int = 4, *, way: str
     first.save(path, "GIF", save_all=True, append_images=rest, duration=milliseconds, loop=0)
 
 
-def _all_reduce_steps(way: str, world_size: int) -> list[collectives.Step]:
+def _all_reduce_steps(way: str, world_size: int) -> list[collectives.AllReduceStep]:
     _require("way", way, runs.WAYS)
     _require("world_size", world_size, range(2, 7))
     return runs.all_reduce_steps(way, world_size)
@@ -89,13 +95,13 @@ def ddp_step_figure(bucket_cap_mb: float = 4) -> Picture:
 
 def waits_figure(run: Run) -> Picture:
     """Who waits for whom, in a run whose ranks wait in a cycle."""
-    if not (finding := wait_cycle.find(report_of(run))):
+    if not (finding := wait_cycle.finding_with_cycle(report_of(run))):
         raise ValueError("No cycle was found in this run. `run.timeline()` shows where it stands.")
     return wait_cycle.draw(report_of(run), finding)
 
 
 def padding_figure(stage: str, sizes: Sequence[int] = (4, 2, 3)) -> Picture:
-    """One stage of a ragged gather: "sizes", "pad", "gather" or "trim"."""
+    """One stage of gathering tensors of these lengths: "sizes", "pad", "gather" or "trim"."""
     _require("stage", stage, padding.STAGES)
     held = [stages[stage] for stages in runs.padded_gather(tuple(sizes))]
     return padding.gather_stage(stage, sizes, held)
@@ -111,13 +117,19 @@ def sampler_figure(
 
 
 def timeline_figure(run: Run, step: int) -> Picture:
-    """A run's timeline, with the calls that pair up in this step marked, and their source lines."""
-    _require("step", step, range(len(drawing.steps(report_of(run)))))
+    """A run's timeline, with one set of matched calls marked and their source lines shown.
+
+    `step` counts the sets of matched calls from 0. It is not a training step.
+    """
+    _require("step", step, range(len(drawing.calls_to_step_through(report_of(run)))))
     return drawing.draw_step(report_of(run), step)
 
 
 def bins_figure(scores: Any, labels: Any, bins: int = 10) -> Picture:
-    """Binned curves over the exact ones, with the bound on AUROC's error and the memory."""
+    """Binned ROC and precision-recall curves, drawn over the exact curves.
+
+    The title gives the bounds on AUROC, and the legend gives the memory that each metric uses.
+    """
     rocs: list[Any] = [patterns.ROC(), patterns.BinnedROC(bins)]
     precisions: list[Any] = [
         patterns.PrecisionRecallCurve(),

@@ -1,6 +1,9 @@
-"""The plumbing that would otherwise clutter a lesson.
+"""Small helpers that keep set-up code out of the lessons.
 
-The files and processes of a lesson, kept in order when a cell is interrupted or run again.
+Some lessons write files and start processes themselves, with `mp.spawn` or torchrun. A learner may
+interrupt such a cell, or run it twice. `enter_scratch_folder`, `rendezvous` and `shell` make sure
+that no files or processes are left behind. `rendezvous` and `shell` also keep the ranks from
+listening on the network.
 """
 
 import atexit
@@ -33,15 +36,22 @@ from ddplab._record import startup
 from ddplab._trace.events import Call
 from ddplab.course import learner_progress
 
+_PROGRAMS = {"python": [], "torchrun": ["-m", "torch.distributed.run"], "ddplab": ["-m", "ddplab"]}
+_ASSIGNMENT = re.compile(r"\w+=")
+_LIBRARY_FOLDER = re.compile(
+    r"[^\s\"'(\[]*[/\\](?:site-packages|lib[/\\]python3\.\d+)(?=[/\\](?!site-))"
+)
+_SECONDS_TO_EXIT = 3.0  # After this long, the processes of an interrupted command are killed.
+
 
 def calls(run: Run, rank: int = 0) -> list[Call]:
-    """What a rank called, in order. Each call has `op`, `name`, `shape` and `numel`."""
+    """A rank's communication calls, in order. Each has `op`, `name`, `shape` and `numel`."""
     trace = report_of(run).trace
     return [trace.calls[call_id] for call_id in trace.ranks[rank].ids]
 
 
 def trainer(**options: Any) -> Any:
-    """A real lightning.Trainer for DDP on the ranks that are running, without its chatter."""
+    """A lightning.Trainer that runs DDP on the current ranks, with its logging switched off."""
     import lightning
 
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
@@ -55,7 +65,10 @@ def trainer(**options: Any) -> Any:
 
 
 def multilabel_data(samples: int, classes: int = 17) -> tuple[torch.Tensor, torch.Tensor]:
-    """Made-up features [samples, 24] and 0/1 labels [samples, classes], from common to rare."""
+    """Synthetic features [samples, 24] and 0/1 labels [samples, classes].
+
+    The first class is the most common, and the last is the rarest.
+    """
     generator = torch.Generator().manual_seed(0)
     features = torch.randn(samples, 24, generator=generator, dtype=torch.float64)
     noise = torch.randn(samples, classes, generator=generator, dtype=torch.float64)
@@ -64,7 +77,10 @@ def multilabel_data(samples: int, classes: int = 17) -> tuple[torch.Tensor, torc
 
 
 def peak_memory(action: Callable[[], object]) -> float:
-    """By how many megabytes this process grows during the action, sampled each millisecond."""
+    """Call `action`, and return the most that this process's memory grew, in megabytes.
+
+    The memory is sampled once every millisecond.
+    """
     process, is_done = psutil.Process(), threading.Event()
     sizes = [process.memory_info().rss]
 
@@ -80,17 +96,10 @@ def peak_memory(action: Callable[[], object]) -> float:
     return (max(*sizes, process.memory_info().rss) - sizes[0]) / 1e6
 
 
-_PROGRAMS = {"python": [], "torchrun": ["-m", "torch.distributed.run"], "ddplab": ["-m", "ddplab"]}
-_ASSIGNMENT = re.compile(r"\w+=")
-_LIBRARIES = re.compile(
-    r"[^\s\"'(\[]*[/\\](?:site-packages|lib[/\\]python3\.\d+)(?=[/\\](?!site-))"
-)
-_TO_END = 3.0  # seconds that an interrupted command gets
-
-
 def enter_scratch_folder() -> None:
     """Change to a temporary folder, the same on each call. It is deleted when the kernel exits."""
-    learner_progress.progress_file()  # Cache this path before we leave the course's folder.
+    # This caches the path of the progress file, which depends on the working directory.
+    learner_progress.progress_file()
     folder = _scratch_folder()
     folder.mkdir(exist_ok=True)
     os.chdir(folder)
@@ -99,17 +108,17 @@ def enter_scratch_folder() -> None:
 @functools.cache
 def _scratch_folder() -> Path:
     folder = Path(tempfile.mkdtemp(prefix="lesson-")).resolve()
-    atexit.register(_clear_away, folder)
+    atexit.register(_clean_up, folder)
     sys.path.insert(0, str(folder))
     return folder
 
 
-def _clear_away(folder: Path) -> None:
+def _clean_up(folder: Path) -> None:
     """Kill the leftover ranks whose command line names the folder, and then delete it."""
-    for ghost in rank_processes():
-        if any(name in ghost.command for name in (f"{folder.as_uri()}/", f"{folder}{os.sep}")):
+    for process in rank_processes():
+        if any(name in process.command for name in (f"{folder.as_uri()}/", f"{folder}{os.sep}")):
             with contextlib.suppress(psutil.Error):
-                psutil.Process(ghost.pid).kill()
+                psutil.Process(process.pid).kill()
     shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -130,10 +139,11 @@ def rendezvous() -> Iterator[str]:
 
 
 def on_loopback(environment: Mapping[str, str] = os.environ) -> dict[str, str]:
-    """An environment in which the ranks and their store accept no connection from the network.
+    """A copy of the environment in which ranks accept connections only from this machine.
 
-    The backends have variables for this. The store has none, so each new interpreter imports
-    `ddplab_loopback` from the `startup` folder.
+    Gloo and NCCL have environment variables for this. The TCPStore, through which the ranks find
+    each other, has none. So each new interpreter imports `ddplab_loopback` from our `startup`
+    folder, and that module patches the store.
     """
     path = filter(None, [os.path.dirname(startup.__file__), environment.get("PYTHONPATH")])
     for_the_store = {"DDPLAB_LOOPBACK": "1", "PYTHONPATH": os.pathsep.join(path)}
@@ -141,10 +151,10 @@ def on_loopback(environment: Mapping[str, str] = os.environ) -> dict[str, str]:
 
 
 def shell(command: str) -> "subprocess.CompletedProcess[str]":
-    """Run `python`, `torchrun` or `ddplab`, from this kernel's environment. Keeps the output.
+    """Run `python`, `torchrun` or `ddplab` from this kernel's environment, capturing its output.
 
     As in a terminal, variables may be set in front: `NAME=value python job.py`. Unlike in a
-    terminal, the ranks and their store listen on the loopback interface only.
+    terminal, the ranks accept connections only from this machine.
     """
     words, variables = shlex.split(command), {}
     while words and _ASSIGNMENT.match(words[0]):
@@ -159,7 +169,8 @@ def shell(command: str) -> "subprocess.CompletedProcess[str]":
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         encoding="utf-8",
-        # Keep Ctrl-C from the command, so that it is still alive when we look for its children.
+        # Ctrl-C must not reach the command. If the command died first, we could no longer find its
+        # children to end them.
         **system.detached(),
     ) as process:
         try:
@@ -170,9 +181,20 @@ def shell(command: str) -> "subprocess.CompletedProcess[str]":
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 
 
+def _end_with_descendants(pid: int) -> None:
+    """Ask the launcher to exit, so that it ends its ranks. Then kill any process that is left."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        launcher = psutil.Process(pid)
+        family = [launcher, *launcher.children(recursive=True)]
+        launcher.terminate()
+        for survivor in psutil.wait_procs(family, timeout=_SECONDS_TO_EXIT)[1]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                survivor.kill()
+
+
 def show_log(done: "subprocess.CompletedProcess[str]") -> None:
     """Print all that a command wrote, with short paths and without the name of this machine."""
-    text = _LIBRARIES.sub("...", done.stdout + done.stderr)
+    text = _LIBRARY_FOLDER.sub("...", done.stdout + done.stderr)
     text = text.replace(sys.executable, "python").replace(f"{Path.cwd()}{os.sep}", "")
     text = re.sub(r"(?m)^(  host +: ).*", r"\1localhost", text).replace("127.0.0.1", "localhost")
     print(f"{text.rstrip()}\n[exit status {done.returncode}]".lstrip("\n"))
@@ -182,14 +204,3 @@ def free_port() -> int:
     """A port of this machine that nothing listens on at present."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return int(listener.getsockname()[1])
-
-
-def _end_with_descendants(pid: int) -> None:
-    """Terminate the launcher, so that it can end its own ranks, and then kill whatever is left."""
-    with contextlib.suppress(psutil.NoSuchProcess):
-        launcher = psutil.Process(pid)
-        family = [launcher, *launcher.children(recursive=True)]
-        launcher.terminate()
-        for survivor in psutil.wait_procs(family, timeout=_TO_END)[1]:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                survivor.kill()

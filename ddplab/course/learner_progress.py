@@ -1,10 +1,12 @@
-"""What a learner has done, kept in their own copy of the course and nowhere else.
+"""The list of lessons, and how far the learner has come in them.
 
-Each entry is a line that is appended, so several kernels can write at once.
+syllabus.json lists each lesson with its exercises and its predictions. A prediction is a
+multiple-choice question that the learner answers before running a cell. notebooks/build.py writes
+that file.
 
-The lessons, their exercises and their predictions. `notebooks/build.py` writes the file.
-
-The tracks, and how far the learner has come in them.
+The exercises that a learner has passed and the predictions that they have made are kept in
+.ddplab/progress.jsonl, in their own copy of the course and nowhere else. Each entry is one appended
+line, so several notebooks can write at the same time.
 """
 
 import contextlib
@@ -18,56 +20,15 @@ from typing import Literal
 
 import msgspec
 
-HIDDEN = ".ddplab"  # our own folder in the copy
-
-
-class Entry(msgspec.Struct):
-    kind: Literal["passed", "predicted"]
-    name: str
-    choice: str = ""
-
-
-@functools.cache
-def progress_file() -> Path | None:
-    """The journal's path, or None if the working directory is not a copy of the course.
-
-    A kernel starts in its notebook's folder. The answer is cached, so call this before any chdir.
-    """
-    try:
-        folder = Path.cwd() / HIDDEN
-    except FileNotFoundError:
-        return None
-    return folder / "progress.jsonl" if folder.is_dir() else None
-
-
-def add_entry(entry: Entry) -> None:
-    if (path := progress_file()) is None or entry in entries():
-        return
-    try:
-        with path.open("ab") as journal:
-            # The newline comes first, in case a full disk has cut the last line short.
-            journal.write(b"\n" + msgspec.json.encode(entry))
-    except OSError as error:
-        warnings.warn(f"Your progress was not saved: {error}", stacklevel=3)
-
-
-def entries() -> list[Entry]:
-    found = []
-    with contextlib.suppress(OSError):
-        if (path := progress_file()) is None:
-            return []
-        for line in path.read_bytes().splitlines():
-            with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
-                found.append(msgspec.json.decode(line, type=Entry))
-    return found
-
-
 SYLLABUS = Path(__file__).with_name("syllabus.json")
+HIDDEN_FOLDER = ".ddplab"  # ddplab's files, inside the learner's copy of the course
 
 
 class Option(msgspec.Struct):
+    """One of the answers that a prediction offers."""
+
     text: str
-    why_not: str  # empty for the right one
+    why_not: str  # Why this answer is wrong. It is empty for the right answer.
 
 
 class Lesson(msgspec.Struct):
@@ -83,6 +44,50 @@ class Lesson(msgspec.Struct):
 @functools.cache
 def all_lessons() -> list[Lesson]:
     return msgspec.json.decode(SYLLABUS.read_bytes(), type=list[Lesson])
+
+
+class Entry(msgspec.Struct):
+    """One line of the progress file. `name` is the exercise or the prediction."""
+
+    kind: Literal["passed", "predicted"]
+    name: str
+    choice: str = ""
+
+
+@functools.cache
+def progress_file() -> Path | None:
+    """The progress file's path, or None if the working directory is not a copy of the course.
+
+    A kernel starts in its notebook's folder. The answer is cached, so call this before any chdir.
+    """
+    try:
+        folder = Path.cwd() / HIDDEN_FOLDER
+    except FileNotFoundError:
+        return None
+    return folder / "progress.jsonl" if folder.is_dir() else None
+
+
+def add_entry(entry: Entry) -> None:
+    if (path := progress_file()) is None or entry in entries():
+        return
+    try:
+        with path.open("ab") as file:
+            # The newline comes first, in case a full disk has cut the last line short.
+            file.write(b"\n" + msgspec.json.encode(entry))
+    except OSError as error:
+        warnings.warn(f"Your progress was not saved: {error}", stacklevel=3)
+
+
+def entries() -> list[Entry]:
+    """All entries in the progress file. A damaged line is skipped."""
+    found = []
+    with contextlib.suppress(OSError):
+        if (path := progress_file()) is None:
+            return []
+        for line in path.read_bytes().splitlines():
+            with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
+                found.append(msgspec.json.decode(line, type=Entry))
+    return found
 
 
 @dataclass
@@ -101,9 +106,9 @@ def progress() -> object:
     lessons, is_a_copy = all_lessons(), progress_file() is not None
     done = {entry.name for entry in entries()} if is_a_copy else None
     parts = [_where_next(lessons, done)]
-    for track, its in itertools.groupby(lessons, lambda lesson: lesson.track):
+    for track, in_track in itertools.groupby(lessons, lambda lesson: lesson.track):
         header = "| Lesson | Minutes | You will | Predictions | Exercises |\n|:--|:--|:--|:--|:--|"
-        parts += [f"### {track}", "\n".join([header, *(_row(lesson, done) for lesson in its)])]
+        parts += [f"### {track}", "\n".join([header, *(_row(lesson, done) for lesson in in_track)])]
     return _Page("\n\n".join(parts))
 
 

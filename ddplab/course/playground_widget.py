@@ -1,4 +1,7 @@
-"""The playground: pick a mistake, edit it, and run it beside its fix."""
+"""The playground widget: pick a mistake, edit its code, and run it beside its fix.
+
+The mistakes come from `ddplab.broken`. This file has the controls, and playing.py does the runs.
+"""
 
 from html import escape
 from typing import Any
@@ -20,36 +23,39 @@ _STYLE = "<style>.ddplab-code textarea{font-family:monospace;white-space:pre}</s
 def playground() -> Any:
     name = w.Dropdown(options=broken.names(), value="gather_on_rank_zero", description="mistake")
     size, timeout = slider("ranks", 3, 2, 8), slider("timeout, s", 3, 1, 30)
-    trouble = w.Dropdown(options=["none", "delay", "kill"], description="trouble")
-    victim, delay = slider("for rank", 1, 0, 2), slider("delay, s", 2, 1, 30)
+    fault = w.Dropdown(options=["none", "delay", "kill"], description="trouble")
+    faulty_rank, delay = slider("for rank", 1, 0, 2), slider("delay, s", 2, 1, 30)
     about, (code, restore) = w.HTML(), _editor(name)
 
     def describe(_: object = None) -> None:
-        victim.max = size.value - 1
+        faulty_rank.max = size.value - 1
         about.value = _STYLE + broken.get(name.value)._repr_html_()
 
     def compare() -> str:
         faults: dict[str, list[Fault]] = {
             "none": [],
-            "delay": [Delay(victim.value, delay.value, at=1)],
-            "kill": [Kill(victim.value)],
+            "delay": [Delay(faulty_rank.value, delay.value, at=1)],
+            "kill": [Kill(faulty_rank.value)],
         }
         trials, remark = playing.beside_its_fix(
-            broken.get(name.value), code.value, size.value, timeout.value, faults[trouble.value]
+            broken.get(name.value), code.value, size.value, timeout.value, faults[fault.value]
         )
         return html.comparison(trials, remark) + "".join(map(_details, trials))
 
     for control in (name, size):
         control.observe(describe, "value")
     describe()
-    settings = [name, code, size, timeout, trouble, victim, delay]
+    settings = [name, code, size, timeout, fault, faulty_rank, delay]
     button, result = widgets.runner("Run", compare, settings)
-    rows = [row(size, timeout), row(trouble, victim, delay), row(button, restore)]
+    rows = [row(size, timeout), row(fault, faulty_rank, delay), row(button, restore)]
     return Panel([name, about, code, *rows, result])
 
 
 def _editor(name: Any) -> tuple[Any, Any]:
-    """The chosen mistake's code, and a button that restores it. Each mistake keeps its edits."""
+    """A text box with the chosen mistake's code, and a button that undoes the edits.
+
+    The edits to each mistake are remembered when the learner switches to another mistake.
+    """
     code = w.Textarea(layout={"width": "auto"})
     code.add_class("ddplab-code")
     restore = w.Button(description="Undo my edits")
@@ -76,7 +82,7 @@ def _details(trial: Trial) -> str:
     """
     report = trial.on_ranks.report
     if not report.is_clean:
-        details = widgets.report_widget(report)
+        details = widgets.report_html(report)
     elif report.notes or contents.pieces(report):
         details = "".join(f"<p>{escape(remark)}</p>" for remark in contents.remarks(report))
         details += html.pieces(contents.pieces(report))

@@ -1,4 +1,8 @@
-"""A prediction: a choice that the learner commits to before running a cell."""
+"""The widget for a prediction: a multiple-choice question to answer before running a cell.
+
+The first answer is saved with the learner's progress, and cannot be changed. Whether it was right
+is folded away, so that the learner can run the cell first and see for themselves.
+"""
 
 import html
 from typing import Any
@@ -62,5 +66,7 @@ class _Prediction(w.VBox):  # type: ignore[misc]
         self._button.layout.display = "none"
         why_not = html.escape(self._options[choice].why_not)
         verdict, colour = ("No.", ALARM) if why_not else ("Yes.", FINE)
-        told = f'<div><b style="color: {colour}">{verdict}</b> {why_not}</div>'
-        self._reply.value = _FOLD.format("Committed. Run on, and then see if you were right.", told)
+        explanation = f'<div><b style="color: {colour}">{verdict}</b> {why_not}</div>'
+        self._reply.value = _FOLD.format(
+            "Committed. Run on, and then see if you were right.", explanation
+        )

@@ -1,8 +1,10 @@
-"""The real runs behind the figures and widgets. A launch can take seconds, so they are cached.
+"""The real runs that provide the data for the course's figures and widgets.
 
-Real runs whose point is when things happen: a barrier, and a step of DDP.
+Most come as a pair: a private function that runs on every rank, and a public function that launches
+it. A launch can take seconds, so the public function's result is cached.
 
-The library's three all-reduces, run for real and watched: who sent what, in which step.
+Ranks import this file to find their function. It must therefore not import matplotlib at the top,
+which would slow the start of every rank.
 """
 
 import functools
@@ -27,25 +29,33 @@ from ddplab._notebook.ipython_syntax import Python
 from ddplab.patterns.gather import padded_stages
 
 SAMPLERS = ("padded", "drop_last", "unpadded")
+WAYS = ("ring", "naive", "tree")  # the all-reduce algorithms in ddplab.patterns
+_ELEMENTS = 300_000  # The length of the all-reduced tensor. It divides evenly among 2 to 6 ranks.
+_LAYERS, _WIDTH, _BATCH = 6, 1024, 256  # Each layer of the timed model has 4.2 MB of gradients.
+# The numbers of untimed and timed steps. The first two are not typical, because DDP rebuilds its
+# buckets in the second step.
+_WARM_UP, _TIMED = 2, 3
 
 
 def quietly(fn: Callable[..., Any], world_size: int, *args: Any, **options: Any) -> Run:
+    """Launch `fn` and return its run, without showing anything or raising if it fails."""
     return run_function(fn, args, Options(world_size, **options), quiet=True)
 
 
 def make_quotable(file: str, text: str) -> None:
-    """Let reports quote code that is in no file."""
+    """Register `text` as the source of `file`, so that reports can quote its lines."""
     linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
 
 
 @functools.cache
 def collectives(world_size: int) -> list[dict[str, tuple[list[int], list[int]]]]:
-    """For each rank and operation, its values before and after."""
+    """Run every collective. `result[rank][op]` is that rank's values before and after."""
     return quietly(_each_collective, world_size).results
 
 
 def _each_collective(rank: int) -> dict[str, tuple[list[int], list[int]]]:
     size, is_root = dist.get_world_size(), rank == 0
+    # Each rank uses its own decimal digit, so a sum shows which ranks contributed to it.
     row = torch.arange(1, size + 1) * 10**rank
     first, nothing = row[:1], row[:0]
     seen = {}
@@ -77,11 +87,14 @@ def _each_collective(rank: int) -> dict[str, tuple[list[int], list[int]]]:
 
 @functools.cache
 def padded_gather(sizes: tuple[int, ...]) -> list[dict[str, Any]]:
-    """For each rank and stage, the blocks of values that it holds, with their owners."""
-    return quietly(_stages, len(sizes), sizes).results
+    """Run a padded all_gather of tensors of these lengths.
+
+    `result[rank][stage]` lists the tensors that the rank holds, as (rank of origin, values).
+    """
+    return quietly(_gather_stages, len(sizes), sizes).results
 
 
-def _stages(rank: int, sizes: Sequence[int]) -> dict[str, Any]:
+def _gather_stages(rank: int, sizes: Sequence[int]) -> dict[str, Any]:
     mine = torch.arange(sizes[rank]) + sum(sizes[:rank]) + 1
     stages = padded_stages(mine)
     return {
@@ -93,6 +106,7 @@ def _stages(rank: int, sizes: Sequence[int]) -> dict[str, Any]:
 
 
 def shards(length: int, world_size: int, sampler: str) -> list[list[int]]:
+    """The sample indices that each rank gets from this kind of sampler, without shuffling."""
     if sampler not in SAMPLERS:
         raise ValueError(f"sampler must be one of {SAMPLERS}, not {sampler!r}.")
     if sampler == "unpadded":
@@ -104,7 +118,7 @@ def shards(length: int, world_size: int, sampler: str) -> list[list[int]]:
     ]
 
 
-# As text, so that a report shows these lines as the user's own.
+# This code is a string, because reports hide the lines of ddplab's own files.
 _COUNTING_LOOP = """\
 counted = 0
 for batch in torch.utils.data.DataLoader(shards[rank], batch_size):
@@ -116,26 +130,22 @@ print("counted", counted, "samples of", length)
 
 
 def counting_loop(length: int, world_size: int, batch_size: int, sampler: str) -> Run:
-    """A loop with a collective in each step, on these shards."""
+    """Run a loop with an all_reduce in each step. It hangs if ranks differ in their steps."""
     file, given = "loop.py", {"length": length, "batch_size": batch_size}
     names = {"torch": torch, "dist": dist, "shards": shards(length, world_size, sampler), **given}
     make_quotable(file, _COUNTING_LOOP)
     return quietly(Cell.compile(Python(_COUNTING_LOOP), file, names), world_size)
 
 
-_LAYERS, _WIDTH, _BATCH = 6, 1024, 256  # 4.2 MB of gradients a layer
-_WARM_UP, _TIMED = 2, 3  # numbers of steps. DDP rebuilds its buckets in the second step.
-
-
 @functools.cache
 def timed_barrier(world_size: int) -> list[tuple[float, float]]:
-    """For each rank, the seconds at which it came to a barrier, and at which it left."""
-    times = quietly(_come_in_turn, world_size).results
+    """For each rank, when it entered a barrier and when it left, in seconds."""
+    times = quietly(_arrive_one_by_one, world_size).results
     start = min(came for came, _ in times)
     return [(came - start, left - start) for came, left in times]
 
 
-def _come_in_turn(rank: int) -> tuple[float, float]:
+def _arrive_one_by_one(rank: int) -> tuple[float, float]:
     dist.barrier()
     time.sleep(0.2 * rank)
     came = time.time()
@@ -145,18 +155,15 @@ def _come_in_turn(rank: int) -> tuple[float, float]:
 
 @functools.cache
 def timed_ddp_step(bucket_cap_mb: float) -> list[Any]:
-    """Each rank's timing of the step that took the median time."""
-    from ddplab._display.figures.ddp_step import (
-        Bucket,
-        Timing,  # Ranks must not wait for matplotlib.
-    )
+    """Time some DDP steps on two ranks. Returns each rank's `Timing` of the median step."""
+    from ddplab._display.figures.ddp_step import Bucket, Timing  # This imports matplotlib.
 
-    steps = zip(*quietly(_train, 2, bucket_cap_mb, timeout=120).results, strict=True)
+    steps = zip(*quietly(_timed_training, 2, bucket_cap_mb, timeout=120).results, strict=True)
     median = sorted(steps, key=lambda ranks: ranks[0]["optimizer"])[_TIMED // 2]
     return [Timing(**t | {"buckets": [Bucket(*b) for b in sorted(t["buckets"])]}) for t in median]
 
 
-def _train(rank: int, bucket_cap_mb: float) -> list[dict[str, Any]]:
+def _timed_training(rank: int, bucket_cap_mb: float) -> list[dict[str, Any]]:
     layers = [nn.Linear(_WIDTH, _WIDTH, bias=False) for _ in range(_LAYERS)]
     steps: list[dict[str, Any]] = []
     start = 0.0
@@ -192,55 +199,52 @@ def _train(rank: int, bucket_cap_mb: float) -> list[dict[str, Any]]:
     return steps[_WARM_UP:]
 
 
-WAYS = ("ring", "naive", "tree")
-_ELEMENTS = 300_000  # Two to six ranks can all cut this evenly.
-
-
-class Turn(NamedTuple):
-    """One call of a rank: a send, a receive, or a batch of both."""
+class _Transfer(NamedTuple):
+    """One call that a rank makes during an all-reduce: a send, a receive, or both at once."""
 
     held: list[int]  # the value in each of the rank's chunks, before the call
     source: int | None
     target: int | None
-    chunks: dict[int, int]  # the value in each chunk that it sends, by the chunk's number
+    chunks: dict[int, int]  # for each chunk that the call sends, its number and its value
     size: int  # bytes sent
 
 
 @functools.cache
 def all_reduce_steps(way: str, world_size: int) -> list[Any]:
-    """The all-reduce in steps that can be drawn. The first is the state before any message.
+    """Run an all-reduce, and group its messages into steps that can be drawn.
 
-    A step holds each message whose send and receive are both the next call of their ranks.
+    The first step is the state before any message. Each later step holds the messages that can go
+    at the same time, because the send and the receive are both their ranks' next call.
     """
-    from ddplab._display.figures.collectives import (
-        Message,
-        Step,  # Ranks must not wait for matplotlib.
-    )
+    from ddplab._display.figures.collectives import AllReduceStep, Message  # imports matplotlib
 
-    turns: list[list[Turn]] = quietly(_watched, world_size, way).results
-    found = [Step([], [mine[0].held for mine in turns])]
+    transfers: list[list[_Transfer]] = quietly(_watch_all_reduce, world_size, way).results
+    found = [AllReduceStep([], [mine[0].held for mine in transfers])]
     while messages := [
-        Message(rank, turn.target, turn.chunks, turn.size)
-        for rank, (turn, *_) in enumerate(turns)
-        if turn.target is not None and turns[turn.target][0].source == rank
+        Message(rank, transfer.target, transfer.chunks, transfer.size)
+        for rank, (transfer, *_) in enumerate(transfers)
+        if transfer.target is not None and transfers[transfer.target][0].source == rank
     ]:
         for rank in {end for message in messages for end in (message.source, message.target)}:
-            del turns[rank][0]
-        found.append(Step(messages, [mine[0].held for mine in turns]))
+            del transfers[rank][0]
+        found.append(AllReduceStep(messages, [mine[0].held for mine in transfers]))
     return found
 
 
-def _watched(rank: int, way: str) -> list[Turn]:
-    """This rank's calls. Rank r starts with 2**r, so a sum's bits show which ranks it includes."""
+def _watch_all_reduce(rank: int, way: str) -> list[_Transfer]:
+    """Run the all-reduce, and return this rank's sends and receives.
+
+    Rank r starts with 2**r in every element, so the bits of a sum show which ranks it includes.
+    """
     tensor = torch.full((_ELEMENTS,), 2.0**rank)
-    chunks, turns = tensor.tensor_split(dist.get_world_size()), []
+    chunks, transfers = tensor.tensor_split(dist.get_world_size()), []
     send, recv, batch = dist.send, dist.recv, dist.batch_isend_irecv
 
     def note(source: int | None, target: int | None, sent: torch.Tensor = tensor[:0]) -> None:
         held = [int(c[0]) for c in chunks]
         memory = range(sent.data_ptr(), sent.data_ptr() + sent.nbytes)
         moved = {n: held[n] for n, chunk in enumerate(chunks) if chunk.data_ptr() in memory}
-        turns.append(Turn(held, source, target, moved, sent.nbytes))
+        transfers.append(_Transfer(held, source, target, moved, sent.nbytes))
 
     def sending(sent: torch.Tensor, target: int, **rest: Any) -> None:
         note(None, target, sent)
@@ -258,4 +262,4 @@ def _watched(rank: int, way: str) -> list[Turn]:
     with mock.patch.multiple(dist, send=sending, recv=receiving, batch_isend_irecv=both):
         getattr(patterns, f"{way}_all_reduce")(tensor, check=False)
     note(None, None)
-    return turns
+    return transfers

@@ -1,4 +1,4 @@
-"""Controls on top of the still figures."""
+"""The lessons' widgets. Each adds sliders and buttons to one of the figures in figures.py."""
 
 from typing import Any
 
@@ -33,14 +33,15 @@ def cards_widget() -> Any:
 
 
 def ring_widget(world_size: int = 4) -> Any:
-    """The slider moves by whole steps. Playing shows the frames between them too."""
+    """An animated all-reduce. The slider moves by whole steps, and Play shows frames between."""
     shown = w.ToggleButtons(options=list(_ALL_REDUCES))
     size, step = slider("ranks", world_size, 2, 6), slider("step", 0, 0, 0)
     frame = w.Play(interval=450)
 
     def draw(number: int, choice: str, ranks: int) -> Picture:
         way, view = _ALL_REDUCES[choice]
-        # Counting the steps takes a launch. It is done here, since `picture` handles interrupts.
+        # Counting the steps needs a launch, which the learner may interrupt. So we count them in
+        # this function, whose interrupts `picture` handles.
         step.max = len(runs.all_reduce_steps(way, ranks)) - 1
         frame.max = step.max * figures.FRAMES
         time = number / figures.FRAMES if view == "circle" else number // figures.FRAMES
@@ -81,16 +82,14 @@ def sampler_widget() -> Any:
     settings = [*sliders, w.ToggleButtons(options=runs.SAMPLERS)]
 
     def run() -> str:
-        return widgets.report_widget(
-            report_of(runs.counting_loop(*(one.value for one in settings)))
-        )
+        return widgets.report_html(report_of(runs.counting_loop(*(one.value for one in settings))))
 
     runner = widgets.runner("Run it for real", run, settings)
     return Panel([row(*settings), picture(figures.sampler_figure, *settings), *runner])
 
 
 def timeline_widget(run: Run) -> Any:
-    if not (count := len(drawing.steps(report_of(run)))):
+    if not (count := len(drawing.calls_to_step_through(report_of(run)))):
         raise ValueError("This run made no calls, so there is nothing to step through.")
     step = slider("call", 0, 0, count - 1)
     image = picture(lambda number: figures.timeline_figure(run, number), step, steps=step)

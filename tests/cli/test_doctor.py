@@ -1,3 +1,5 @@
+"""`ddplab doctor` passes on this machine, and gives advice for each way of failing."""
+
 import json
 import os
 import re

@@ -1,4 +1,4 @@
-"""The learner's copy: what it holds, what is updated, and that nothing of theirs is lost."""
+"""`ddplab lab`: what it copies, what it updates, and that the learner's work is never lost."""
 
 import shutil
 
@@ -6,15 +6,14 @@ import nbformat
 import pytest
 from click.testing import CliRunner
 
-from ddplab._cli import lab as course_copy
-from ddplab._cli import main
+from ddplab._cli import lab, main
 from notebooks import build
 from tests.helpers import python
 
 LESSON = "01_collectives.ipynb"
 
 
-def lab(folder):
+def run_lab(folder):
     result = CliRunner().invoke(main, ["lab", "--copy-only", str(folder)])
     assert result.exit_code == 0, result.output
     return result.output
@@ -32,7 +31,7 @@ def rewrite(path, change):
 
 @pytest.fixture
 def copy(tmp_path):
-    lab(tmp_path / "my café")
+    run_lab(tmp_path / "my café")
     return tmp_path / "my café"
 
 
@@ -41,7 +40,7 @@ def newer_course(copy, tmp_path, monkeypatch):
     """After the copy was made, a new version of ddplab changes one lesson."""
     newer = shutil.copytree(build.HERE, tmp_path / "newer")
     rewrite(newer / LESSON, lambda notebook: notebook.cells[0].update(source="# A newer title"))
-    monkeypatch.setattr(course_copy, "_COURSES", [newer])
+    monkeypatch.setattr(lab, "_COURSES", [newer])
 
 
 def test_the_copy_has_every_notebook_without_outputs_tests_or_build_files(copy):
@@ -54,13 +53,14 @@ def test_the_copy_has_every_notebook_without_outputs_tests_or_build_files(copy):
         code = [cell for cell in notebook.cells if cell.cell_type == "code"]
         # nbval fails a cell that has outputs and was never run.
         assert code and all(bool(cell.execution_count) == bool(cell.outputs) for cell in code)
-        assert any(cell.outputs for cell in code) == (name.name == "index.ipynb")  # its tracks
+        # Only the start page keeps an output, which is its table of lessons.
+        assert any(cell.outputs for cell in code) == (name.name == "index.ipynb")
         assert not any(build.TEST in cell.source for cell in code)
 
 
 def test_a_second_time_changes_nothing_and_brings_back_what_was_deleted(copy):
     before = contents(copy)
-    assert lab(copy).endswith("copied 0 files, updated 0, kept 0 of yours.\n")
+    assert run_lab(copy).endswith("copied 0 files, updated 0, kept 0 of yours.\n")
     (copy / "solutions" / "puzzles.ipynb").unlink()
     result = CliRunner().invoke(main, ["lab", str(copy), "--copy-only"])
     assert "copied 1 file," in result.output and contents(copy) == before
@@ -69,7 +69,7 @@ def test_a_second_time_changes_nothing_and_brings_back_what_was_deleted(copy):
 def test_a_lesson_that_was_only_opened_is_updated(copy, newer_course):
     rewrite(copy / LESSON, lambda notebook: notebook.metadata.language_info.update(version="3.11"))
     rewrite(copy / LESSON, lambda notebook: notebook.metadata.kernelspec.update(display_name="Py"))
-    assert "updated 1, kept 0" in lab(copy)
+    assert "updated 1, kept 0" in run_lab(copy)
     assert nbformat.read(copy / LESSON, 4).cells[0].source == "# A newer title"
 
 
@@ -106,25 +106,29 @@ def test_a_lesson_that_was_touched_is_kept(touch, copy, newer_course):
     touch(copy / LESSON)
     mine = (copy / LESSON).read_bytes()
     for _ in range(2):
-        assert f"updated 0, kept 1 of yours.\n{LESSON} has a newer version" in lab(copy)
+        assert f"updated 0, kept 1 of yours.\n{LESSON} has a newer version" in run_lab(copy)
         assert (copy / LESSON).read_bytes() == mine
 
 
 def test_an_edit_of_the_newest_version_is_not_called_outdated(copy):
     rewrite(copy / LESSON, add_an_output)
-    assert lab(copy).endswith("kept 1 of yours.\n")
+    assert run_lab(copy).endswith("kept 1 of yours.\n")
 
 
 def test_a_link_is_not_written_through(copy, newer_course, tmp_path):
     elsewhere = (copy / LESSON).rename(tmp_path / LESSON)
     (copy / LESSON).symlink_to(elsewhere)
     mine = elsewhere.read_bytes()
-    assert "kept 1" in lab(copy) and (copy / LESSON).is_symlink() and elsewhere.read_bytes() == mine
+    assert (
+        "kept 1" in run_lab(copy)
+        and (copy / LESSON).is_symlink()
+        and elsewhere.read_bytes() == mine
+    )
 
 
 def test_without_our_record_nothing_is_replaced(copy, newer_course):
     (copy / ".ddplab" / "delivered.json").write_text("[1, ")
-    assert "updated 0, kept 1" in lab(copy)
+    assert "updated 0, kept 1" in run_lab(copy)
 
 
 @pytest.mark.parametrize(
@@ -138,7 +142,7 @@ def test_jupyter_accepts_our_options_beside_the_users(given, copy):
 
 def test_the_originals_keep_their_outputs(copy, newer_course, tmp_path):
     before = contents(tmp_path / "newer")
-    lab(tmp_path / "newer")
+    run_lab(tmp_path / "newer")
     assert contents(tmp_path / "newer") == before
 
 

@@ -1,4 +1,4 @@
-"""The exercises' cells, and a way to check an answer that is given as text."""
+"""Reads the exercises' cells from the notebooks, and checks an answer that is given as text."""
 
 import functools
 import linecache
@@ -65,7 +65,7 @@ def verdict(name, source):
 
 
 def answers(label):
-    """The "right" or the "wrong" ones of answers/, as {(exercise, why): code}."""
+    """The "right" or the "wrong" answers in answers/*.toml, as {(exercise, why): code}."""
     found = {}
     for path in sorted((Path(__file__).parent / "answers").glob("*.toml")):
         for name, labels in tomllib.loads(path.read_text(encoding="utf-8")).items():

@@ -1,4 +1,4 @@
-"""A lesson in a real kernel, whose cells a test can run in any order."""
+"""Runs a lesson in a real Jupyter kernel, so that a test can run its cells in any order."""
 
 import contextlib
 import copy
@@ -34,7 +34,7 @@ class Lesson:
         cell = nbformat.v4.new_code_cell(cell) if isinstance(cell, str) else copy.deepcopy(cell)
         self._client.nb.cells = [cell]
         self._client.execute_cell(cell, 0)
-        # A live display ends as an output without data.
+        # A run's live status line leaves an output that has no data.
         return "".join(o.get("text") or o.data.get("text/plain", "") for o in cell.outputs)
 
     def run_up_to(self, last):
@@ -42,7 +42,7 @@ class Lesson:
             self.run(cell)
 
     def interrupt(self, cell, when):
-        """Runs the cell, and presses stop as soon as `when()` gives something. Returns that."""
+        """Interrupt the cell as soon as `when()` returns a true value, and return that value."""
 
         def press_stop():
             seen = wait_until(when)

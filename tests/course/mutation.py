@@ -1,9 +1,9 @@
-"""Makes small changes to a solution, one at a time."""
+"""Makes mutants: copies of a solution with one small change each, which should then fail."""
 
 import ast
 import re
 
-# Each pattern is replaced wherever it occurs, in one place at a time.
+# Each occurrence of one of these patterns gives one mutant.
 SWAPS = [
     (r" \+ ", " - "),
     (r" - ", " + "),
@@ -45,9 +45,9 @@ CALLS = r"dist\.(?!get_)\w+(?=\()"
 
 
 def mutants(solution):
-    """By the line that has changed, as "old -> new"."""
+    """Each mutant's code, keyed by its changed line in the form "old -> new"."""
     lines, found = ast.unparse(ast.parse(solution)).split("\n"), {}
-    # Of a script, only `main` holds the repair.
+    # In a mystery's script, the repair is in `main`, so only `main` is changed.
     first = next((n for n, line in enumerate(lines) if line.startswith("def main(")), 0)
     for number, line in enumerate(lines):
         if number < first or line.lstrip().startswith('"""'):
@@ -80,7 +80,7 @@ def unwrapped(model, **options):
 
 
 def without_communication(solution):
-    """The same code, with no rank hearing from another."""
+    """The same code, changed so that no rank receives anything from another rank."""
     source = solution.replace("patterns.all_gather_padded", "(lambda tensor: [tensor])")
     source = re.sub(CALLS, "alone", source).replace("DDP(", "unwrapped(")
     is_given_a_model = re.search(r"def \w+\(model", source) and "def main" not in source

@@ -9,7 +9,7 @@ from tests.course.answering import answers, is_mystery, solution, verdict
 from tests.helpers import sampled
 
 WRONG, RIGHT = answers("wrong"), answers("right")
-# What a first hint would give away: code, or the name of one of torch's tools.
+# A first hint must not contain code, or name one of torch's tools.
 GIVEAWAYS = re.compile(r"`|all_|broadcast|isend|no_sync|set_epoch|contiguous|sorted|buffer|\binf\b")
 
 

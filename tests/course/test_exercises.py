@@ -14,7 +14,7 @@ def shown(cell):
 
 @pytest.mark.parametrize("name", EXERCISES)
 def test_the_solution_passes_and_the_learners_cell_does_not(name):
-    """nbval runs these cells again, and compares."""
+    """This reads the stored outputs. nbval checks that running the cells gives the same."""
     assert shown(SOLUTIONS[name]).startswith("Passed")
     is_a_stub = "raise NotImplementedError" in LESSONS[name].source
     assert shown(LESSONS[name]).startswith("Not solved yet" if is_a_stub else "Not yet")

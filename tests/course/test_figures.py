@@ -1,4 +1,4 @@
-"""The data behind each picture."""
+"""The course's figures show the right data."""
 
 import pytest
 from matplotlib.patches import FancyArrowPatch
@@ -52,7 +52,7 @@ def test_the_ring_is_saved_as_a_gif_that_moves(tmp_path):
 
 
 @pytest.mark.parametrize(("op", "arrows"), [("broadcast", 3), ("gather", 3), ("all_reduce", 12)])
-def test_cards_have_an_arrow_from_each_rank_whose_data_arrives(op, arrows):
+def test_gpus_have_an_arrow_from_each_rank_whose_data_arrives(op, arrows):
     (axes,) = course.cards_figure(op).axes
     assert sum(isinstance(patch, FancyArrowPatch) for patch in axes.patches) == arrows
 

@@ -1,4 +1,4 @@
-"""Nothing that a lesson starts listens beyond loopback. We look at the real processes' sockets."""
+"""The processes that a lesson starts listen only on loopback. The tests inspect their sockets."""
 
 import ipaddress
 import json
@@ -56,7 +56,8 @@ def folder(tmp_path, monkeypatch):
 
 def assert_all_on_loopback(folder):
     addresses = [one for rank in "01" for one in json.loads((folder / f"{rank}.json").read_text())]
-    assert len(addresses) >= 3  # Each rank has a socket of gloo's, and someone has the store.
+    # Each of the two ranks has a gloo socket, and the store has a third.
+    assert len(addresses) >= 3
     assert all(ipaddress.ip_address(one).is_loopback for one in addresses), addresses
 
 

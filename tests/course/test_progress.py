@@ -1,4 +1,4 @@
-"""Predictions, the start page, and the file in which a learner's copy keeps both."""
+"""Predictions, the table of lessons, and the file that keeps a learner's progress."""
 
 import os
 
@@ -24,8 +24,8 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def file(folder):
-    (folder / learner_progress.HIDDEN).mkdir()
-    return folder / learner_progress.HIDDEN / "progress.jsonl"
+    (folder / learner_progress.HIDDEN_FOLDER).mkdir()
+    return folder / learner_progress.HIDDEN_FOLDER / "progress.jsonl"
 
 
 def commit(option, widget=None):

@@ -6,8 +6,8 @@ from notebooks import build
 from tests.course.kernel import lesson
 from tests.helpers import sampled
 
-# These cells tell what is there, so they must change. test_workspace.py compares the ghosts'
-# number with the real processes.
+# These cells report the current state, so their output changes when they are run again.
+# test_helpers.py checks the count of leftover ranks against the real processes.
 CHANGING = ("%%writefile", "len(ghosts())")
 LESSONS = [source.stem for source in build.sources() if source.stem != "index"]
 

@@ -1,4 +1,4 @@
-"""Widgets driven from Python. A browser drives them too."""
+"""Widgets, operated from Python. test_jupyterlab.py operates them in a browser."""
 
 import ipywidgets as w
 import pytest

@@ -1,4 +1,4 @@
-"""Looking at figures and widgets from a test."""
+"""Lets a test read the labels of a figure, and find the parts of a widget."""
 
 import itertools
 import warnings

@@ -1,3 +1,5 @@
+"""Reports as text and HTML: escaping, the text timeline, the status line and tracebacks."""
+
 import io
 
 import pytest

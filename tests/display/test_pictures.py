@@ -111,6 +111,6 @@ def test_no_labels_overlap_on_the_circle(way, ranks, every_frame):
         assert overlaps(course.ring_figure(frame / figures.FRAMES, ranks, way=way)) == []
 
 
-def test_no_labels_overlap_on_the_cards_or_in_a_ddp_step():
+def test_no_labels_overlap_on_the_gpus_or_in_a_ddp_step():
     drawn = [course.cards_figure(op) for op in ("all_reduce", "all_to_all", "barrier")]
     assert [overlaps(figure) for figure in [*drawn, course.ddp_step_figure()]] == [[]] * 4

@@ -1,0 +1,1 @@
+"""The matplotlib figures of lessons, sweeps and comparisons. canvas.py has their drawing tools."""

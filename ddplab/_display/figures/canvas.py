@@ -1,11 +1,17 @@
-"""A picture that is laid out in pixels, from the top left, with text that is measured first.
+"""The drawing tools that all figures share.
 
-Matplotlib lets labels run into each other. Whoever draws on a sheet asks for a label's width, and
-leaves that much room.
+Every figure is a `Picture`. Its background is white, so it is readable on light and dark themes.
+There are two ways to make one.
 
-What all figures share. They have a white ground, so that they suit light and dark themes.
+`titled_figure` gives ordinary matplotlib axes, for charts and for rows of values.
 
-Boxes on a circle that is squeezed to the shape of a screen, and the paths between them.
+A `Canvas` is for diagrams. Its coordinates are pixels from the top left. Matplotlib does nothing to
+keep labels apart, so the caller measures each label with `width`, and leaves that much room:
+
+    canvas = Canvas("The title")
+    canvas.text(MARGIN, canvas.top, "rank 0")
+    canvas.text(MARGIN + width("rank 0") + 10, canvas.top, "waits")
+    picture = canvas.finish(height=canvas.top + LINE)
 """
 
 import contextlib
@@ -28,14 +34,25 @@ from matplotlib.text import Text
 
 from ddplab._display.palette import FAINT, INK, rank_colour
 
+Point = tuple[float, float]
+Box = tuple[float, float, float, float]  # left, top, right, bottom
+WIDTH, MARGIN = 1000, 14  # pixels
+LINE = 22  # pixels from one line of text to the next
+SIZE = 13  # the usual font size, in points
+NOTE = "note"  # The notes under a picture get this id, so that slides can leave them out.
+_DPI = 100
+_TITLE_SIZE = 15
+_CLEARANCE = 6  # pixels between a box on a `Circle` and an arrow
+_POINTS = 200  # A path between two boxes on a `Circle` is made of this many points.
+_smallest_size = ContextVar("smallest_size", default=0.0)
+
 
 class Picture(Figure):
     """A figure that shows itself in a notebook whether or not pyplot has been set up."""
 
     def png(self) -> bytes:
         file = io.BytesIO()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph .* missing")  # in the user's names
+        with _ignoring_missing_glyphs():
             self.savefig(
                 file, format="png", dpi=100, facecolor="white", metadata={"Software": None}
             )
@@ -45,7 +62,10 @@ class Picture(Figure):
     _repr_png_ = png
 
     def _free_the_pixels(self) -> None:
-        """A figure is full of cycles, so its megabytes would wait for a full garbage collection."""
+        """Drop the figure's references to the renderer, which holds megabytes of pixels.
+
+        A figure has reference cycles, so otherwise only a full garbage collection would free them.
+        """
         FigureCanvasAgg(self)
         for text in self.findobj(Text):
             vars(text)["_renderer"] = None
@@ -54,7 +74,19 @@ class Picture(Figure):
         return "<figure>"
 
 
-def titled(title: str, height: float, columns: int = 1) -> tuple[Picture, list[Axes]]:
+@contextlib.contextmanager
+def _ignoring_missing_glyphs() -> Iterator[None]:
+    """Labels quote the user's code, which may have characters that matplotlib's fonts lack."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield
+
+
+# Figures with ordinary axes
+
+
+def titled_figure(title: str, height: float, columns: int = 1) -> tuple[Picture, list[Axes]]:
+    """A figure that is `height` inches high, with `columns` axes side by side."""
     figure = Picture(figsize=(10, height), facecolor="white", layout="constrained")
     FigureCanvasAgg(figure)
     figure.suptitle(title, x=0.012, ha="left", size=15, weight="bold", color=INK, parse_math=False)
@@ -63,8 +95,8 @@ def titled(title: str, height: float, columns: int = 1) -> tuple[Picture, list[A
     ]
 
 
-def lanes(axes: Axes, ranks: int, width: float, heading: str = "") -> None:
-    """Axes in which rank r's cards lie in a row at y = r."""
+def rank_rows(axes: Axes, ranks: int, width: float, heading: str = "") -> None:
+    """Set up the axes with a labelled row for each rank. Rank r's row is at y = r."""
     axes.set(xlim=(-0.1, width + 0.1), ylim=(ranks - 0.5, -0.5), xticks=[])
     axes.set_yticks(range(ranks), [f"rank {r}" for r in range(ranks)], size=13, color=INK)
     axes.set_title(heading, size=13, color=INK, loc="left")
@@ -72,32 +104,28 @@ def lanes(axes: Axes, ranks: int, width: float, heading: str = "") -> None:
     axes.spines[:].set_visible(False)
 
 
-def card(
+def value_box(
     axes: Axes, x: float, y: float, text: str, owners: Collection[int], size: float = 13
 ) -> None:
-    """A value, striped with the colours of the ranks that it came from. With none: padding."""
+    """Draw one value in a box, which is striped with the colours of the ranks that it came from.
+
+    A value without `owners` is padding, and its box is hatched.
+    """
     for number, owner in enumerate(owners):
         corner = x + 0.04 + 0.92 * number / len(owners), y - 0.38
         axes.add_artist(Rectangle(corner, 0.92 / len(owners), 0.76, color=rank_colour(owner), lw=0))
     if not owners:
         axes.add_artist(Rectangle((x + 0.04, y - 0.38), 0.92, 0.76, fc="w", ec=FAINT, hatch="///"))
-    ground = {"boxstyle": "round,pad=0.15", "fc": "white", "lw": 0}
-    axes.text(x + 0.5, y, text, ha="center", va="center", size=size, color=INK, bbox=ground)
+    background = {"boxstyle": "round,pad=0.15", "fc": "white", "lw": 0}
+    axes.text(x + 0.5, y, text, ha="center", va="center", size=size, color=INK, bbox=background)
 
 
-Point = tuple[float, float]
-WIDTH, MARGIN = 1000, 14
-LINE = 22  # from one line of text to the next
-SIZE = 13  # of the font, in points
-NOTE = "note"  # tags the explanations under a picture, so that slides can leave them out
-_DPI = 100
-_TITLE_SIZE = 15
-_smallest_size = ContextVar("smallest_size", default=0.0)
+# Diagrams that are laid out in pixels
 
 
 @contextlib.contextmanager
 def no_text_under(size: float) -> Iterator[None]:
-    """Within this, smaller text is measured and drawn at `size` points, as slides need it."""
+    """Within this block, text on a canvas has at least `size` points. Slides need large text."""
     token = _smallest_size.set(size)
     try:
         yield
@@ -105,33 +133,33 @@ def no_text_under(size: float) -> Iterator[None]:
         _smallest_size.reset(token)
 
 
-def grown(pixels: float) -> float:
-    """Scale a length that suits 12-point text by as much as `no_text_under` enlarges that text."""
+def scaled_with_text(pixels: float) -> float:
+    """Enlarge a length that suits 12-point text by as much as `no_text_under` enlarges text."""
     return pixels * max(1.0, _smallest_size.get() / 12)
 
 
 def _font(size: float, bold: bool, mono: bool) -> FontProperties:
-    """Matplotlib's own fonts, so that a picture is the same everywhere."""
+    """We use only fonts that come with matplotlib, so a picture is the same on every machine."""
     family = ["DejaVu Sans Mono" if mono else "DejaVu Sans"]
     size = max(size, _smallest_size.get())
     return FontProperties(family=family, size=size, weight="bold" if bold else "normal")
 
 
 def width(text: str, size: float = SIZE, *, bold: bool = False, mono: bool = False) -> float:
+    """The width of one line of text, in pixels."""
     return _measured(text, max(size, _smallest_size.get()), bold, mono)
 
 
 @functools.lru_cache(maxsize=4096)
 def _measured(text: str, size: float, bold: bool, mono: bool) -> float:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # in the user's names
+    with _ignoring_missing_glyphs():
         agg: Any = RendererAgg
         measure = agg(1, 1, _DPI).get_text_width_height_descent
         return float(measure(text, _font(size, bold, mono), ismath=False)[0])
 
 
 def shortened(text: str, room: float, **font: Any) -> str:
-    """One line, with an ellipsis where it would not fit."""
+    """The text on one line, cut off with an ellipsis if it is wider than `room` pixels."""
     text = " ".join(text.split())[:300]
     while len(text) > 1 and width(text, **font) > room:
         text = text[:-2].rstrip() + "…"
@@ -139,6 +167,7 @@ def shortened(text: str, room: float, **font: Any) -> str:
 
 
 def wrapped(text: str, room: float, **font: Any) -> list[str]:
+    """The text broken into lines that are at most `room` pixels wide."""
     lines: list[str] = []
     for word in text.split():
         if lines and width(f"{lines[-1]} {word}", **font) <= room:
@@ -149,6 +178,8 @@ def wrapped(text: str, room: float, **font: Any) -> list[str]:
 
 
 class Sheet:
+    """A diagram with a title. It is WIDTH pixels wide, and gets its height in `finish`."""
+
     def __init__(self, title: str, colour: str = INK) -> None:
         self._figure = Picture(figsize=(WIDTH / _DPI, 1), dpi=_DPI, facecolor="white")
         self._figure.set_layout_engine("none")
@@ -160,7 +191,7 @@ class Sheet:
             "\n".join(lines), x=MARGIN / WIDTH, ha="left", va="top", color=colour,
             fontproperties=_font(_TITLE_SIZE, True, False), parse_math=False, usetex=False,
         )  # fmt: skip
-        self.top = 20 + 26.0 * len(lines)  # the first y below the title
+        self.top = 20 + 26.0 * len(lines)  # Draw from this y downwards, below the title.
 
     def finish(self, height: float) -> Picture:
         height = round(height)
@@ -173,7 +204,7 @@ class Sheet:
         self, x: float, y: float, text: str, colour: str = INK, *,
         size: float = SIZE, bold: bool = False, mono: bool = False, **style: Any,
     ) -> None:  # fmt: skip
-        """`y` is the middle of the line."""
+        """Write one line of text, centred vertically on `y`."""
         style = {
             "va": "center_baseline",
             "zorder": 9,
@@ -184,7 +215,7 @@ class Sheet:
         self._axes.text(x, y, text, color=colour, fontproperties=_font(size, bold, mono), **style)
 
     def paragraph(self, y: float, text: str, colour: str = FAINT) -> float:
-        """Text across the sheet, from `y` down. Returns the y below it."""
+        """Write a note across the whole width, from `y` downwards. Returns the y below it."""
         lines = wrapped(text, WIDTH - 2 * MARGIN, size=12)
         for number, line in enumerate(lines):
             self.text(MARGIN, y + LINE * (number + 0.5), line, colour, size=12, gid=NOTE)
@@ -198,7 +229,7 @@ class Sheet:
         self, left: float, top: float, right: float, bottom: float,
         owners: Sequence[int], **style: Any,
     ) -> None:  # fmt: skip
-        """A box in the colours of the ranks whose values it holds."""
+        """Draw a box with one stripe for each of the `owners`, in that rank's colour."""
         each = (right - left) / len(owners)
         for number, owner in enumerate(owners):
             x = left + number * each
@@ -218,7 +249,10 @@ class Sheet:
         self._axes.add_artist(FancyArrowPatch(start, end, color=colour, **style))
 
     def legend(self, y: float, keys: dict[str, dict[str, Any]]) -> float:
-        """Each key is a box's style, or with "shape" a marker's. Returns the y below it."""
+        """Draw a legend from `y` downwards, and return the y below it.
+
+        `keys` maps each label to the style of its box, or of its marker if the style has a "shape".
+        """
         x: float = MARGIN
         y += LINE / 2
         for name, style in keys.items():
@@ -234,13 +268,11 @@ class Sheet:
         return y + LINE / 2
 
 
-Box = tuple[float, float, float, float]  # left, top, right, bottom
-_CLEARANCE = 6  # between a box and an arrow
-_POINTS = 200  # along a path
-
-
 class Circle:
-    """The first box is at the top, or top left, and the others follow clockwise."""
+    """Places `count` boxes around an ellipse, and finds the paths between them.
+
+    Box 0 is at the top, or at the top left, and the other boxes follow clockwise.
+    """
 
     def __init__(self, count: int, size: Point, top: float, radii: Point) -> None:
         self._count, self._half = count, (size[0] / 2, size[1] / 2)
@@ -256,16 +288,20 @@ class Circle:
         return x - across, y - down, x + across, y + down
 
     def arc(self, place: int) -> list[Point]:
-        """From a box to the next one."""
+        """The path along the ellipse from box number `place` to the next box."""
         points = [self._point(place + n / _POINTS) for n in range(_POINTS)]
         return self.clear_of_boxes(points, (_CLEARANCE, _CLEARANCE))
 
     def chord(self, start: int, end: int) -> list[Point]:
+        """The straight path from one box to another."""
         points = np.linspace(self._point(start), self._point(end), _POINTS)
         return self.clear_of_boxes([(x, y) for x, y in points], (_CLEARANCE, _CLEARANCE))
 
     def clear_of_boxes(self, points: list[Point], by: Point) -> list[Point]:
-        """The points that keep this distance from every box. If none does, the middle point."""
+        """The points that are further than `by` (across, down) from every box.
+
+        If no point is that far away, the result holds only the middle point.
+        """
         across, down = self._half[0] + by[0], self._half[1] + by[1]
         centres = [self._point(place) for place in range(self._count)]
         clear = [
@@ -283,8 +319,8 @@ class Circle:
         return x + self._radii[0] * math.cos(angle), y + self._radii[1] * math.sin(angle)
 
 
-def arrow_along(sheet: Sheet, way: list[Point], colour: str, thickness: float = 2.5) -> None:
+def arrow_along(canvas: Sheet, path: list[Point], colour: str, thickness: float = 2.5) -> None:
     head = 22 + 2.5 * thickness
-    shaft = [point for point in way if math.dist(point, way[-1]) > head / 2] or way[:1]
-    sheet.line(shaft, colour, lw=thickness, zorder=3)
-    sheet.arrow(shaft[-1], way[-1], colour, mutation_scale=head, lw=1, zorder=3)
+    shaft = [point for point in path if math.dist(point, path[-1]) > head / 2] or path[:1]
+    canvas.line(shaft, colour, lw=thickness, zorder=3)
+    canvas.arrow(shaft[-1], path[-1], colour, mutation_scale=head, lw=1, zorder=3)

@@ -1,6 +1,7 @@
-"""Plain charts for measurements and curves.
+"""Bar charts and line charts.
 
-A comparison as a picture: both runs' gradients step by step, and where they part.
+The lessons plot their measurements with `bars`, `lines` and `curves`. `comparison_chart` shows how
+a distributed run's gradients compare with those of one process.
 """
 
 from collections.abc import Mapping
@@ -9,18 +10,29 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from ddplab._display.figures.canvas import Picture, titled
+from ddplab._display.figures.canvas import Picture, titled_figure
 from ddplab._display.palette import ALARM, FAINT, INK, PALE, RULE, rank_colour
 from ddplab._trace import words
 from ddplab._trace.findings import Comparison, Finding
 from ddplab._trace.report import Report
 
-_LINES = ((INK, "-"), (ALARM, "--"), (FAINT, ":"), (INK, "-."))  # Other colours belong to ranks.
+# The colour and dashes of each line. We avoid other colours, because readers take them for ranks.
+_LINE_STYLES = ((INK, "-"), (ALARM, "--"), (FAINT, ":"), (INK, "-."))
+_SMALLEST = 1e-9  # A logarithmic axis cannot show 0, so smaller differences are drawn here.
+_STAGES = {
+    "data": "the samples differ",
+    "gradient": "the gradients differ",
+    "update": "equal gradients give other weights",
+    "buffers": "the buffers differ",
+}
 
 
 def bars(title: str, panels: Mapping[str, Mapping[str, float]]) -> Picture:
-    """A panel for each quantity. A bar named "rank 2" gets that rank's colour."""
-    figure, every = titled(title, 1.3 + 0.45 * max(map(len, panels.values())), len(panels))
+    """Horizontal bars, with one panel for each quantity: `{"seconds": {"rank 0": 1.5, ...}}`.
+
+    A bar named "rank 2" gets that rank's colour.
+    """
+    figure, every = titled_figure(title, 1.3 + 0.45 * max(map(len, panels.values())), len(panels))
     for axes, (quantity, values) in zip(every, panels.items(), strict=True):
         numbers = [float(value) for value in values.values()]
         colours = [
@@ -41,7 +53,8 @@ def bars(title: str, panels: Mapping[str, Mapping[str, float]]) -> Picture:
 def lines(
     title: str, series: Mapping[str, tuple[Any, Any]], x: str, y: str, *, log: bool = False
 ) -> Picture:
-    figure, (axes,) = titled(title, 4.2)
+    """A line for each named `(xs, ys)`. `x` and `y` are the labels of the axes."""
+    figure, (axes,) = titled_figure(title, 4.2)
     _plot(axes, series, x, y)
     if log:
         axes.set_xscale("log", base=2)
@@ -54,8 +67,8 @@ def lines(
 def curves(
     title: str, roc: Mapping[str, tuple[Any, ...]], precision_recall: Mapping[str, tuple[Any, ...]]
 ) -> Picture:
-    """Named results of the ROC and precision-recall metrics, side by side."""
-    figure, (left, right) = titled(title, 4.4, columns=2)
+    """ROC curves beside precision-recall curves, each as its metric's `compute()` returns it."""
+    figure, (left, right) = titled_figure(title, 4.4, columns=2)
     _plot(left, {n: c[:2] for n, c in roc.items()}, "false positive rate", "true positive rate")
     _plot(right, {n: (c[1], c[0]) for n, c in precision_recall.items()}, "recall", "precision")
     return figure
@@ -63,7 +76,7 @@ def curves(
 
 def _plot(axes: Axes, series: Mapping[str, tuple[Any, ...]], x: str, y: str) -> None:
     for number, (name, (xs, ys)) in enumerate(series.items()):
-        colour, style = _LINES[number % len(_LINES)]
+        colour, style = _LINE_STYLES[number % len(_LINE_STYLES)]
         axes.plot(
             xs, ys, style, color=colour, lw=2.5, label=name, marker="o" if len(xs) < 40 else ""
         )
@@ -74,18 +87,10 @@ def _plot(axes: Axes, series: Mapping[str, tuple[Any, ...]], x: str, y: str) -> 
     axes.legend(frameon=False, fontsize=13, labelcolor=INK, handlelength=3)
 
 
-_SMALLEST = 1e-9  # drawn in place of 0
-_STAGES = {
-    "data": "the samples differ",
-    "gradient": "the gradients differ",
-    "update": "equal gradients give other weights",
-    "buffers": "the buffers differ",
-}
-
-
 def comparison_chart(report: Report, comparison: Comparison) -> Picture:
+    """Step by step: both runs' gradient norms on the left, and their difference on the right."""
     finding = next((finding for finding in report.findings if finding.stage), None)
-    figure, (left, right) = titled(_title(comparison, finding), 4.2, columns=2)
+    figure, (left, right) = titled_figure(_comparison_title(comparison, finding), 4.2, columns=2)
     points = comparison.points
     steps, marker = [point.step for point in points], "o" if len(points) < 40 else ""
     ranks = words.plural(len(report.outputs), "rank")
@@ -106,13 +111,13 @@ def comparison_chart(report: Report, comparison: Comparison) -> Picture:
     if finding and finding.step:
         left.axvline(finding.step, color=ALARM, lw=3, zorder=1)
         right.axvline(finding.step, color=ALARM, lw=3, zorder=1, label="they part")
-    _frame(left, "the gradient's norm")
-    _frame(right, "the gradients' relative difference")
+    _style_step_axes(left, "the gradient's norm")
+    _style_step_axes(right, "the gradients' relative difference")
     figure.legend(loc="outside lower center", ncols=5, frameon=False, fontsize=13, labelcolor=INK)
     return figure
 
 
-def _title(comparison: Comparison, finding: Finding | None) -> str:
+def _comparison_title(comparison: Comparison, finding: Finding | None) -> str:
     if finding is None:
         if comparison.verdict == "agrees":
             return "The ranks train as one process does"
@@ -123,7 +128,7 @@ def _title(comparison: Comparison, finding: Finding | None) -> str:
     return f"The runs part at step {finding.step or 1:,}, where {_STAGES[finding.stage or 'data']}"
 
 
-def _frame(axes: Axes, heading: str) -> None:
+def _style_step_axes(axes: Axes, heading: str) -> None:
     axes.set_title(heading, size=13, color=INK, loc="left")
     axes.set_xlabel("step", size=13, color=FAINT)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))

@@ -1,4 +1,9 @@
-"""One step of DDP, to scale: a lane for computing, and one for communication, on each rank."""
+"""A figure of one measured training step under DDP, with time running from left to right.
+
+DDP groups the gradients into buckets, and starts each bucket's all_reduce while backward() is still
+computing other gradients. To show that overlap, each rank gets one row for computation, and rows
+below it for communication.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,17 +15,19 @@ from ddplab._display.palette import FAINT, INK, PALE, RULE, ink_on, rank_colour
 from ddplab._trace import words
 
 _LEFT, _RIGHT = 200, WIDTH - 2 * MARGIN
-_BAR = 32
+_BAR = 32  # the height of a bar, in pixels
 
 
 class Bucket(NamedTuple):
+    """When the all_reduce of one bucket of gradients started and ended, in seconds."""
+
     start: float
     end: float
     size: int  # in bytes
 
 
 class Timing(NamedTuple):
-    """The seconds, from the start of the step, at which each part of it ended on one rank."""
+    """When each part of the step ended on one rank, in seconds from the start of the step."""
 
     forward: float
     layers: list[float]  # when each layer's gradient was ready, last layer first
@@ -30,21 +37,21 @@ class Timing(NamedTuple):
 
 
 def draw(timings: Sequence[Timing]) -> Picture:
-    sheet = Sheet(_title(timings[0]))
+    canvas = Sheet(_title(timings[0]))
     end = max(timing.optimizer for timing in timings)
 
     def x(seconds: float) -> float:
         return _LEFT + (_RIGHT - _LEFT) * seconds / end
 
-    y = sheet.top
+    y = canvas.top
     for rank, timing in enumerate(timings):
-        sheet.text(MARGIN, y + _BAR / 2, f"rank {rank}", bold=True)
-        y = _draw_rank(sheet, x, y, timing, rank_colour(rank)) + 22
-    sheet.line([(_LEFT, y - 10), (_RIGHT, y - 10)], FAINT, lw=1)
+        canvas.text(MARGIN, y + _BAR / 2, f"rank {rank}", bold=True)
+        y = _draw_rank(canvas, x, y, timing, rank_colour(rank)) + 22
+    canvas.line([(_LEFT, y - 10), (_RIGHT, y - 10)], FAINT, lw=1)
     for tick in MaxNLocator(7).tick_values(0, end):
         if x(tick) < _RIGHT - 12:
-            sheet.line([(x(tick), y - 10), (x(tick), y - 4)], FAINT, lw=1)
-            sheet.text(x(tick), y + 8, f"{tick * 1000:g} ms", FAINT, size=12, ha="center")
+            canvas.line([(x(tick), y - 10), (x(tick), y - 4)], FAINT, lw=1)
+            canvas.text(x(tick), y + 8, f"{tick * 1000:g} ms", FAINT, size=12, ha="center")
     keys: dict[str, dict[str, Any]] = {
         "forward": {"fc": FAINT, "alpha": 0.4},
         "backward, by layer": {"fc": FAINT},
@@ -56,7 +63,7 @@ def draw(timings: Sequence[Timing]) -> Picture:
         "Measured on CPUs, where communication takes cores from computation. So the overlap shows "
         "here, but it need not save time."
     )
-    return sheet.finish(sheet.paragraph(sheet.legend(y + 28, keys) + 6, note) + MARGIN)
+    return canvas.finish(canvas.paragraph(canvas.legend(y + 28, keys) + 6, note) + MARGIN)
 
 
 def _title(timing: Timing) -> str:
@@ -70,18 +77,18 @@ def _title(timing: Timing) -> str:
 
 
 def _draw_rank(
-    sheet: Sheet, x: Callable[[float], float], top: float, timing: Timing, colour: str
+    canvas: Sheet, x: Callable[[float], float], top: float, timing: Timing, colour: str
 ) -> float:
     def bar(
         y: float, start: float, end: float, names: list[str], ink: str, **style: object
     ) -> None:
-        sheet.box(x(start), y, max(x(end) - 1, x(start) + 1), y + _BAR, zorder=2, **style)
+        canvas.box(x(start), y, max(x(end) - 1, x(start) + 1), y + _BAR, zorder=2, **style)
         fitting = [name for name in names if width(name, 12) + 6 < x(end) - x(start)]
         if fitting:
-            sheet.text(x((start + end) / 2), y + _BAR / 2, fitting[0], ink, size=12, ha="center")
+            canvas.text(x((start + end) / 2), y + _BAR / 2, fitting[0], ink, size=12, ha="center")
 
     for y, lane in ((top, "compute"), (top + _BAR + 12, "communication")):
-        sheet.text(_LEFT - 10, y + _BAR / 2, lane, FAINT, size=12, ha="right")
+        canvas.text(_LEFT - 10, y + _BAR / 2, lane, FAINT, size=12, ha="right")
     bar(top, 0, timing.forward, ["forward"], INK, fc=colour, alpha=0.4)
     starts = [timing.forward, *timing.layers]
     for done, end in enumerate(timing.layers):
@@ -90,11 +97,13 @@ def _draw_rank(
     bar(top, starts[-1], timing.backward, ["waits"], INK, fc=PALE, ec=colour, lw=1)
     bar(top, timing.backward, timing.optimizer, [], INK, fc=RULE, ec=FAINT, hatch="..")
 
-    rows: list[float] = []  # when each is free again: several buckets can be under way at once
+    # Several buckets can be in flight at once, and each then needs its own row. This list holds the
+    # time at which each row becomes free.
+    rows: list[float] = []
     for number, bucket in enumerate(timing.buckets, 1):
         row = next((n for n, free in enumerate(rows) if free <= bucket.start), len(rows))
         rows[row : row + 1] = [bucket.end]
         y = top + _BAR + 12 + row * (_BAR + 3)
-        sheet.line([(x(bucket.start), top + _BAR), (x(bucket.start), y)], INK, lw=1, zorder=1)
+        canvas.line([(x(bucket.start), top + _BAR), (x(bucket.start), y)], INK, lw=1, zorder=1)
         bar(y, bucket.start, bucket.end, [f"bucket {number}", str(number)], "white", fc=INK)
     return top + _BAR + 12 + len(rows) * (_BAR + 3)

@@ -1,8 +1,12 @@
-"""What a report says, apart from how it looks. The text and the HTML are both made from this.
+"""Decides what a report says. text.py and html.py both format this, so they always agree.
 
-Tracebacks as a notebook shows them: the user's frames, and the same on every machine.
+A report has these parts, in this order:
 
-What the ranks printed and displayed, as pieces in the order in which a report shows them.
+1. `sections`: one for each finding, or a single line if there is no finding.
+2. `backend_error` and `remarks`: the backend's own message, notes, and what was checked.
+3. `pieces`: what each rank printed and displayed.
+
+For a notebook, `condensed` first shortens the tracebacks in the ranks' output.
 """
 
 import itertools
@@ -19,38 +23,6 @@ from ddplab._trace.events import Frame
 from ddplab._trace.findings import Finding
 from ddplab._trace.report import Report, Shown
 from ddplab._trace.user_files import library_of
-from ddplab._trace.words import is_cell
-
-_FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)\n(    .*\n)?(?:    .*\n)*', re.MULTILINE)
-_FRAMES = re.compile(f"(?:{_FRAME.pattern})+", re.MULTILINE)
-_CPP_PLACE = re.compile(r"\[[^\]]+\.(cc|cpp|h):\d+\] ")
-TRACEBACK_START = "Traceback (most recent call last):\n"
-
-
-def without_cpp_places(text: str) -> str:
-    return _CPP_PLACE.sub("", text)
-
-
-def condensed_traceback(output: str) -> str:
-    return without_cpp_places(_FRAMES.sub(_condense, output))
-
-
-def _condense(frames: re.Match[str]) -> str:
-    lines = []
-    for library, run in itertools.groupby(_FRAME.findall(frames[0]), lambda f: _library(f[0])):
-        if library:
-            lines.append(f"  ... inside {library} ...\n")
-            continue
-        for file, line, function, source in run:
-            name = "Cell" if is_cell(file) else f'File "{os.path.basename(file)}"'
-            lines.append(f"  {name}, line {line}, in {function}\n{source}")
-    return "".join(lines)
-
-
-def _library(file: str) -> str:
-    library = library_of(file)
-    return "" if library == "ddplab" else library  # Learners read ddplab's patterns: keep them.
-
 
 _LEADS = {"ok": "Finished, but", "failed": "Failed:", "hung": "Hung:", "timeout": "Timed out:"}
 _MOST_ROWS = 12
@@ -61,12 +33,21 @@ _LEGEND = {
     "▷": "is there now, in a later pass",
     "◆": "waits for the call that it started there",
 }
+# Output with more than _MOST_LINES lines is folded. More lines stay visible at the end than at the
+# start, because a traceback comes last.
+_MOST_LINES, _FIRST_LINES, _LAST_LINES = 50, 10, 25
 _ANSI = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\))")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)\n(    .*\n)?(?:    .*\n)*', re.MULTILINE)
+_FRAMES = re.compile(f"(?:{_FRAME.pattern})+", re.MULTILINE)
+_CPP_LOCATION = re.compile(r"\[[^\]]+\.(cc|cpp|h):\d+\] ")
+_TRACEBACK_START = "Traceback (most recent call last):\n"
 
 
 class Row(NamedTuple):
-    ranks: list[int]  # none in the row of a calling line
+    """One row of a finding's table: some ranks, what they do, and at which line of source."""
+
+    ranks: list[int]  # empty in a "called from" row
     who: str
     what: str
     detail: str
@@ -75,21 +56,23 @@ class Row(NamedTuple):
 
 
 class Line(NamedTuple):
-    """A line of an excerpt. One without a number stands for lines that are left out."""
+    """One line of the source that a finding quotes. A Line without a number stands for a gap."""
 
     number: str
     source: str
-    marks: list[str]
-    is_parting: bool = False
+    marks: list[str]  # one symbol from _MARKS for each of the section's `sides`
+    is_divergence: bool = False  # The ranks took different paths at this line.
 
 
 class Section(NamedTuple):
+    """What the report says about one finding."""
+
     headline: str
     rows: list[Row]
     why: str = ""
     fix: str = ""
     excerpt: Sequence[Line] = ()
-    sides: Sequence[list[int]] = ()
+    sides: Sequence[list[int]] = ()  # the sets of ranks that took different paths in the excerpt
 
 
 def sections(report: Report) -> list[Section]:
@@ -119,50 +102,17 @@ def sections(report: Report) -> list[Section]:
     ]
 
 
-def legend(section: Section) -> str:
-    used = {mark for line in section.excerpt for mark in line.marks}
-    return "   ".join(f"{mark} {meaning}" for mark, meaning in _LEGEND.items() if mark in used)
-
-
-def remarks(report: Report) -> list[str]:
-    """The lines under the findings. A clean run has what was checked in its headline."""
-    lines = [f"Note: {note}" for note in report.notes]
-    if report.checked and not report.is_clean:
-        lines.append(f"Checked: {report.checked}.")
-    return list(map(plain, lines))
-
-
-def backend_error(report: Report) -> str:
-    """A timeout or refusal that came out of a call, unless a finding has quoted it."""
-    if any(finding.kind == "rank-failed" for finding in report.findings):
-        return ""
-    for rank, state in enumerate(report.trace.ranks):
-        if state.error and state.broken and (timed_out(state) or not is_fallout(state)):
-            said = without_cpp_places(str(state.error).splitlines()[0])
-            return plain(f"The backend's own error, on rank {rank}: {said}")
-    return ""
-
-
-def plain(text: str) -> str:
-    """Users' text without control codes. A progress bar is reduced to its last state."""
-    lines = (line.rstrip("\r").rpartition("\r")[2] for line in _ANSI.sub("", text).split("\n"))
-    return _CONTROL.sub("\N{REPLACEMENT CHARACTER}", "\n".join(lines))
-
-
-def short_names(text: str) -> str:
-    """For a picture, where "all_gather_into_tensor" has no room and "all_gather" will do."""
-    return re.sub(r"\b(all_gather|reduce_scatter)_(into_tensor|tensor|coalesced)\b", r"\1", text)
-
-
 def _rows(finding: Finding) -> list[Row]:
     sites = finding.sites[:_MOST_ROWS]
-    # Callers that all sites share do not tell the sites apart, so they are left out.
+    # A calling line that is in every rank's stack does not show how the ranks differ, so it is left
+    # out.
     stacks = [site.stack for site in sites if site.stack]
     shared = set.intersection(*(set(stack[1:]) for stack in stacks)) if len(stacks) > 1 else set()
     shown = [_shown_frames(site.stack, shared) for site in sites]
     functions = {(frame.file, frame.function) for frames in shown for frame in frames}
     with_file = len(functions) > 1 or any(file.endswith(".py") for file, _ in functions)
-    if finding.parted:  # The line numbers must not be taken for those of the excerpt above.
+    # Name the file if it is not the excerpt's, or its line numbers would mislead.
+    if finding.parted:
         with_file = with_file or any(file != finding.parted.file for file, _ in functions)
     rows = []
     for site, frames in zip(sites, shown, strict=True):
@@ -177,8 +127,12 @@ def _rows(finding: Finding) -> list[Row]:
 
 
 def _shown_frames(stack: list[Frame], shared: set[Frame]) -> list[Frame]:
-    """All callers that tell the ranks apart, since the ranks may have parted in any of them."""
-    # A comprehension or a lambda has a frame of its own, on its caller's line.
+    """The innermost frame, and each calling frame that is not in `shared`.
+
+    The ranks may have taken different paths in any of those callers.
+    """
+    # A comprehension or a lambda has its own frame, on the same line as its caller's frame. Show
+    # that line only once.
     outer = [b for a, b in itertools.pairwise(stack) if (a.file, a.line) != (b.file, b.line)]
     return stack[:1] + list(dict.fromkeys(frame for frame in outer if frame not in shared))
 
@@ -189,24 +143,49 @@ def _excerpt(finding: Finding) -> list[Line]:
         marks = [_MARKS[mark] for mark in quoted.marks]
         if lines and quoted.line > int(lines[-1].number) + 1:
             lines.append(Line("", "⋮", [""] * len(marks)))
-        is_parting = finding.parted is not None and quoted.line == finding.parted.line
-        lines.append(Line(str(quoted.line), plain(quoted.source), marks, is_parting))
+        is_divergence = finding.parted is not None and quoted.line == finding.parted.line
+        lines.append(Line(str(quoted.line), plain(quoted.source), marks, is_divergence))
     return lines
 
 
-_MOST_LINES, _FIRST_LINES, _LAST_LINES = 50, 10, 25  # A traceback is at the end.
+def legend(section: Section) -> str:
+    """The meaning of each symbol that the section's source excerpt uses."""
+    used = {mark for line in section.excerpt for mark in line.marks}
+    return "   ".join(f"{mark} {meaning}" for mark, meaning in _LEGEND.items() if mark in used)
+
+
+def remarks(report: Report) -> list[str]:
+    """The lines below the findings. If there is no finding, the headline says what was checked."""
+    lines = [f"Note: {note}" for note in report.notes]
+    if report.checked and not report.is_clean:
+        lines.append(f"Checked: {report.checked}.")
+    return list(map(plain, lines))
+
+
+def backend_error(report: Report) -> str:
+    """The backend's own message, if a call timed out or the backend rejected it.
+
+    It is left out if there is a "rank-failed" finding, since that finding quotes an error already.
+    """
+    if any(finding.kind == "rank-failed" for finding in report.findings):
+        return ""
+    for rank, state in enumerate(report.trace.ranks):
+        if state.error and state.broken and (timed_out(state) or not is_fallout(state)):
+            said = _without_cpp_locations(str(state.error).splitlines()[0])
+            return plain(f"The backend's own error, on rank {rank}: {said}")
+    return ""
 
 
 class Piece(NamedTuple):
-    """Some text, or else one rich display."""
+    """One part of the ranks' output: some printed text, or one rich display such as a figure."""
 
     ranks: list[int]
     label: str
     text: str
-    rich: dict[str, Any] | None = None  # by MIME type
+    rich: dict[str, Any] | None = None  # The display's data by MIME type, or None for text.
 
     def folded(self) -> tuple[list[str], list[str], list[str]]:
-        """The lines before a fold, in it, and after it."""
+        """The first lines, the lines to hide, and the last lines. Short text hides none."""
         lines = self.text.split("\n")
         if len(lines) <= _MOST_LINES:
             return lines, [], []
@@ -214,37 +193,24 @@ class Piece(NamedTuple):
 
 
 def pieces(report: Report) -> list[Piece]:
+    """Each rank's output in order, and then the values of the cell's last expression."""
     found = []
     for rank in range(len(report.outputs)):
-        displays, texts = _split(report, rank)
+        displays, texts = _split_at_displays(report, rank)
         for text, display in itertools.zip_longest(texts, displays):
             if text := plain(text).rstrip("\n"):
                 found.append(Piece([rank], f"rank {rank}", text))
             if display:
                 found.append(_piece(display, f"rank {rank}"))
     for value in (one for one in report.shown if one.at is None):
-        is_everyones = len(value.ranks) == len(report.outputs) > 1
-        who = "all ranks" if is_everyones else words.ranks(value.ranks, short=True)
+        is_on_all_ranks = len(value.ranks) == len(report.outputs) > 1
+        who = "all ranks" if is_on_all_ranks else words.ranks(value.ranks, short=True)
         found.append(_piece(value, f"value on {who}"))
     return found
 
 
-def condensed(report: Report) -> Report:
-    """With short tracebacks, and none from ranks that only lost their peers."""
-    outputs, shown = [], [one for one in report.shown if one.at is None]
-    for rank, state in enumerate(report.trace.ranks):
-        displays, texts = _split(report, rank)
-        if is_fallout(state) and TRACEBACK_START in texts[-1]:
-            texts[-1] = texts[-1].rpartition(TRACEBACK_START)[0]
-        texts = list(map(condensed_traceback, texts))
-        places = itertools.accumulate(map(len, texts))
-        shown += [Shown([rank], at, one.data) for one, at in zip(displays, places, strict=False)]
-        outputs.append("".join(texts))
-    return replace(report, outputs=outputs, shown=shown)
-
-
-def _split(report: Report, rank: int) -> tuple[list[Shown], list[str]]:
-    """A rank's displays, and its text before, between and after them."""
+def _split_at_displays(report: Report, rank: int) -> tuple[list[Shown], list[str]]:
+    """A rank's rich displays, and the text that it printed before, between and after them."""
     displays = [one for one in report.shown if one.at is not None and one.ranks == [rank]]
     cuts = itertools.pairwise([0, *(one.at for one in displays), None])
     return displays, [report.outputs[rank][start:end] for start, end in cuts]
@@ -254,3 +220,59 @@ def _piece(shown: Shown, label: str) -> Piece:
     is_rich = shown.data.keys() != {"text/plain"}
     text = plain(str(shown.data.get("text/plain", "<a display>")))
     return Piece(shown.ranks, label, text, shown.data if is_rich else None)
+
+
+def condensed(report: Report) -> Report:
+    """A copy of the report in which the tracebacks are shortened.
+
+    A traceback keeps the user's frames, and each run of frames in a library becomes one line. No
+    full path remains, so the text is the same on every machine. If a rank raised only because
+    another rank did not answer, its traceback is dropped.
+    """
+    outputs, shown = [], [one for one in report.shown if one.at is None]
+    for rank, state in enumerate(report.trace.ranks):
+        displays, texts = _split_at_displays(report, rank)
+        if is_fallout(state) and _TRACEBACK_START in texts[-1]:
+            texts[-1] = texts[-1].rpartition(_TRACEBACK_START)[0]
+        texts = list(map(_condensed_traceback, texts))
+        places = itertools.accumulate(map(len, texts))
+        shown += [Shown([rank], at, one.data) for one, at in zip(displays, places, strict=False)]
+        outputs.append("".join(texts))
+    return replace(report, outputs=outputs, shown=shown)
+
+
+def _condensed_traceback(output: str) -> str:
+    return _without_cpp_locations(_FRAMES.sub(_condense_frames, output))
+
+
+def _condense_frames(frames: re.Match[str]) -> str:
+    lines = []
+    for library, run in itertools.groupby(_FRAME.findall(frames[0]), lambda f: _library(f[0])):
+        if library:
+            lines.append(f"  ... inside {library} ...\n")
+            continue
+        for file, line, function, source in run:
+            name = "Cell" if words.is_cell(file) else f'File "{os.path.basename(file)}"'
+            lines.append(f"  {name}, line {line}, in {function}\n{source}")
+    return "".join(lines)
+
+
+def _library(file: str) -> str:
+    library = library_of(file)
+    # Keep the frames in ddplab, because learners read the code of `ddplab.patterns`.
+    return "" if library == "ddplab" else library
+
+
+def _without_cpp_locations(text: str) -> str:
+    return _CPP_LOCATION.sub("", text)
+
+
+def plain(text: str) -> str:
+    """A user's text without terminal control codes. Of a progress bar, the last state is kept."""
+    lines = (line.rstrip("\r").rpartition("\r")[2] for line in _ANSI.sub("", text).split("\n"))
+    return _CONTROL.sub("\N{REPLACEMENT CHARACTER}", "\n".join(lines))
+
+
+def short_names(text: str) -> str:
+    """Shorten names such as "all_gather_into_tensor" to "all_gather", to fit in a picture."""
+    return re.sub(r"\b(all_gather|reduce_scatter)_(into_tensor|tensor|coalesced)\b", r"\1", text)

@@ -1,11 +1,11 @@
-"""A run as plain text."""
+"""Formats reports and timelines as plain text, for terminals, logs and error messages."""
 
 import textwrap
 
 from ddplab._display.report import contents
 from ddplab._display.report.contents import Piece, Row, Section, plain
 from ddplab._display.timeline import layout
-from ddplab._display.timeline.layout import Fold, Meeting
+from ddplab._display.timeline.layout import Fold, MatchedCalls
 from ddplab._trace import words
 from ddplab._trace.report import Report
 
@@ -14,7 +14,7 @@ _LONGEST_LINE = 2000
 _MOST_LANES = 16
 _ENDINGS = {"finished": "─┤ ", "failed": "─✖ ", "blocked": "▒▒▒▒▒▒ ", "running": "─────▶ "}
 _ENDINGS["absent"] = _ENDINGS["running"]
-_NOTICEABLE_WAIT = 0.05
+_NOTICEABLE_WAIT = 0.05  # seconds
 
 
 def paragraph(sentences: str) -> str:
@@ -22,6 +22,7 @@ def paragraph(sentences: str) -> str:
 
 
 def report(run: Report) -> str:
+    """The findings and remarks, without the ranks' output."""
     remarks = "\n".join(map(paragraph, contents.remarks(run)))
     parts = [*map(_section, contents.sections(run)), contents.backend_error(run), remarks]
     return "\n\n".join(filter(None, parts))
@@ -41,6 +42,7 @@ def pieces(given: list[Piece]) -> str:
 
 
 def everything(run: Report, *, with_timeline: bool = True) -> str:
+    """The report, the ranks' output and the timeline."""
     drawn = timeline(run) if with_timeline and run.has_timeline else ""
     return "\n\n".join(filter(None, [report(run), pieces(contents.pieces(run)), drawn]))
 
@@ -64,7 +66,7 @@ def _excerpt(section: Section) -> str:
     lines = ["  ".join(heads) + " " * (width + 5) + contents.legend(section)]
     for line in section.excerpt:
         gutter = (mark.center(len(head)) for mark, head in zip(line.marks, heads, strict=True))
-        arrow = "   ◀ they part here" if line.is_parting else ""
+        arrow = "   ◀ they part here" if line.is_divergence else ""
         lines.append(f"{'  '.join(gutter)}  {line.number:>{width}} │ {line.source}{arrow}")
     return "\n".join(f"  {line}".rstrip() for line in lines)
 
@@ -80,7 +82,12 @@ def _table(rows: list[Row]) -> str:
 
 
 def timeline(run: Report) -> str:
-    """A lane a rank: ─ works, ┄ waited, ● calls that met, ✖ trouble, ▒ still waits."""
+    """The timeline, with one line of text for each rank.
+
+    ─  the rank is working             ●  a call that matched the other ranks' calls
+    ┄  the rank waited, and went on    ✖  a call that did not match, or an error
+    ▒  the rank is still waiting       ⋯  calls that are left out
+    """
     endings = layout.rank_endings(run.trace)
     margin = len(f"rank {len(endings) - 1}  ")
     names, places = " " * margin, " " * margin
@@ -95,7 +102,7 @@ def timeline(run: Report) -> str:
         places += place.center(width)
         for rank, ending in enumerate(endings):
             if (
-                isinstance(column, Meeting)
+                isinstance(column, MatchedCalls)
                 and rank not in column.calls
                 and ending.time < column.time
             ):
@@ -106,7 +113,8 @@ def timeline(run: Report) -> str:
     lines = [
         lane + _ENDINGS[e.kind] + plain(str(e)) for lane, e in zip(lanes, endings, strict=True)
     ]
-    if len(lines) > _MOST_LANES:  # Keep the lanes that differ from the one before.
+    # Too many ranks: keep the first, the last, and each one that differs from the rank before it.
+    if len(lines) > _MOST_LANES:
         drawn = [line[margin:].replace("┄", "─") for line in lines]
         kept = [
             r for r in range(len(lines)) if r in (0, len(lines) - 1) or drawn[r] != drawn[r - 1]
@@ -119,12 +127,12 @@ def timeline(run: Report) -> str:
     return "\n".join(line.rstrip() for line in [names, places, *lines] if line.strip())
 
 
-def _cell(run: Report, column: Meeting | Fold, rank: int, width: int) -> str:
+def _cell(run: Report, column: MatchedCalls | Fold, rank: int, width: int) -> str:
     if isinstance(column, Fold):
         return " ⋯ ".center(width, "─")
     if rank not in column.calls:
         return "─" * width
     state, index = run.trace.ranks[rank], column.calls[rank]
     has_waited = state.ended[index] - state.waited[index] > _NOTICEABLE_WAIT
-    mark = "●" if column.is_sound else "✖"
+    mark = "●" if column.is_valid else "✖"
     return (("┄" if has_waited else "─") * (width // 2) + mark).ljust(width, "─")

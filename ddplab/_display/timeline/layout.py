@@ -1,6 +1,16 @@
-"""Which calls a timeline shows, and in what order. Repeats are folded away.
+"""Decides what a timeline shows. drawing.py draws that, and report/text.py prints it.
 
-What a timeline says of the ranks: which did the same, which stand out, and how far they got.
+A timeline has a lane (a row) for each rank. It has a column for each set of matched calls, such as
+the ranks' third all_reduce:
+
+                all_reduce  498 more   all_reduce
+    rank 0  ────────●───────── ⋯ ──────────●──────▒▒▒ waiting in all_reduce
+    rank 1  ────────●───────── ⋯ ──────────●──────▒▒▒ waiting in barrier
+
+A run can make millions of calls, and have hundreds of ranks. So `columns` keeps only a few calls
+and puts a `Fold` in place of the rest, and `lanes` lets ranks that did the same share a lane.
+
+A call is identified by its rank, and by its index among all the calls of that rank.
 """
 
 import contextlib
@@ -22,20 +32,23 @@ from ddplab._trace.events import Injected
 from ddplab._trace.report import Report
 from ddplab._trace.trace import Stream, Trace
 
-_REPEATS_SHOWN = 2
-SET_UP = "DDP set-up"
+_REPEATS_SHOWN = 2  # A call in a loop is shown the first two times, and then folded away.
+_SET_UP = "DDP set-up"
+MOST_UNMERGED = 4  # With up to this many ranks, every rank has a lane to itself.
+SHORT_WAIT = 0.02  # seconds. A shorter wait is not drawn.
+LONG_WAIT = 0.25  # seconds. A shorter wait may be scheduling noise, so we do not point it out.
 
 
 @dataclass
-class Meeting:
-    """Calls that paired up."""
+class MatchedCalls:
+    """A column: the calls of several ranks that the backend pairs with each other."""
 
     time: float  # when the last rank arrived
-    calls: dict[int, int]
+    calls: dict[int, int]  # for each rank, the index of its call
     label: str
-    place: str
-    is_sound: bool
-    sender: int | None = None
+    place: str  # "line 7"
+    is_valid: bool  # All ranks that should call did so, with the same operation and arguments.
+    sender: int | None = None  # set only for a send and its recv
 
     def has(self, calls: Collection[tuple[int, int]]) -> bool:
         return any(pair in calls for pair in self.calls.items())
@@ -43,45 +56,49 @@ class Meeting:
 
 @dataclass
 class Fold:
-    count: int  # the most calls that it hides in one lane
-    ranks: list[int]  # those that made any
+    """A column that stands for calls which are left out."""
+
+    count: int  # the largest number of calls that it hides on any one rank
+    ranks: list[int]  # the ranks whose calls it hides
 
 
 def rank_endings(trace: Trace) -> list[RankState]:
+    """What each rank was doing when the run ended."""
     return [rank_state(trace, rank) for rank in range(len(trace.ranks))]
 
 
 def columns(
     trace: Trace, most: int, wanted: Collection[tuple[int, int]] = ()
-) -> list[Meeting | Fold]:
-    """At most about `most` meetings: the first rounds of each line, and the last calls.
+) -> list[MatchedCalls | Fold]:
+    """About `most` columns: the first calls from each line of source, and the last calls.
 
-    `wanted` calls, each a rank and a number, are among them. DDP's set-up counts as one.
+    The `wanted` calls, each given as (rank, index), are shown too. All the calls that DDP's
+    constructor makes share one column.
     """
-    merged: list[Meeting] = []
+    merged: list[MatchedCalls] = []
     every = _candidates(trace, most, wanted)
-    for number, meeting in enumerate(every):
-        rank, index = min(meeting.calls.items())
-        is_routine = meeting.is_sound and trace.call(rank, index).origin == "ddp-forward"
-        if is_routine and number < len(every) - 2 and not meeting.has(wanted):
+    for number, matched in enumerate(every):
+        rank, index = min(matched.calls.items())
+        is_routine = matched.is_valid and trace.call(rank, index).origin == "ddp-forward"
+        if is_routine and number < len(every) - 2 and not matched.has(wanted):
             continue
-        if not (merged and meeting.is_sound and index in covered(trace, merged[-1], rank)):
-            merged.append(meeting)
+        if not (merged and matched.is_valid and index in calls_covered(trace, merged[-1], rank)):
+            merged.append(matched)
     return _with_folds(trace, _pruned(merged, most, wanted))
 
 
-def meetings(trace: Trace, most: int) -> list[Meeting]:
-    """As in `columns`, but with each call of DDP's set-up by itself."""
+def matched_calls(trace: Trace, most: int) -> list[MatchedCalls]:
+    """Like `columns`, but without folds, and without merging or skipping DDP's own calls."""
     return _pruned(_candidates(trace, most, ()), most, ())
 
 
-def covered(trace: Trace, meeting: Meeting, rank: int) -> range:
-    """The calls of a rank that a column stands for."""
-    if rank not in meeting.calls:
+def calls_covered(trace: Trace, matched: MatchedCalls, rank: int) -> range:
+    """The indices of this rank's calls in a column. Only DDP's set-up covers more than one."""
+    if rank not in matched.calls:
         return range(0)
-    start = meeting.calls[rank]
+    start = matched.calls[rank]
     end, first = start + 1, trace.call(rank, start)
-    while meeting.label == SET_UP and end < len(trace.ranks[rank].ids):
+    while matched.label == _SET_UP and end < len(trace.ranks[rank].ids):
         call = trace.call(rank, end)
         if (call.origin, call.stack) != (first.origin, first.stack):
             break
@@ -89,50 +106,58 @@ def covered(trace: Trace, meeting: Meeting, rank: int) -> range:
     return range(start, end)
 
 
-def _candidates(trace: Trace, most: int, wanted: Collection[tuple[int, int]]) -> list[Meeting]:
-    calls = [(r, index) for r in range(len(trace.ranks)) for index in _notable(trace, r, most)]
+def _candidates(trace: Trace, most: int, wanted: Collection[tuple[int, int]]) -> list[MatchedCalls]:
+    calls = [
+        (r, index) for r in range(len(trace.ranks)) for index in _notable_calls(trace, r, most)
+    ]
     calls += [(r, index) for r, index in wanted if 0 <= index < len(trace.ranks[r].ids)]
     places = dict.fromkeys(filter(None, (trace.locate(*call) for call in calls)))
-    return sorted(filter(None, (_meeting(trace, *p) for p in places)), key=lambda m: m.time)
+    return sorted(filter(None, (_matched_at(trace, *p) for p in places)), key=lambda m: m.time)
 
 
-def _pruned(every: list[Meeting], most: int, wanted: Collection[tuple[int, int]]) -> list[Meeting]:
-    """The first and last meetings. Between them, only wanted ones and the first faulty one."""
+def _pruned(
+    every: list[MatchedCalls], most: int, wanted: Collection[tuple[int, int]]
+) -> list[MatchedCalls]:
+    """Keep the first and last columns. In between, keep wanted calls and the first mismatch."""
     if len(every) <= most:
         return every
     middle = every[most // 2 : -most // 2]
-    faulty = next((meeting for meeting in middle if not meeting.is_sound), None)
-    kept = [meeting for meeting in middle if meeting is faulty or meeting.has(wanted)]
+    faulty = next((matched for matched in middle if not matched.is_valid), None)
+    kept = [matched for matched in middle if matched is faulty or matched.has(wanted)]
     return every[: most // 2] + kept + every[-most // 2 :]
 
 
-def _notable(trace: Trace, rank: int, most: int) -> set[int]:
+def _notable_calls(trace: Trace, rank: int, most: int) -> set[int]:
+    """The indices of a rank's first calls from each line of source, and of its last two."""
     ids = trace.ranks[rank].ids
     if len(ids) <= most:
         return set(range(len(ids)))
-    if rank >= 64:  # Further ranks mostly repeat the first ones, so only their last call counts.
+    if rank >= 64:  # In a large job most ranks do the same, so look only at their last call.
         return {len(ids) - 1}
     by_line: dict[object, list[int]] = {}
-    for call_id in sorted(set(ids))[:200]:  # Ids are given out in order of appearance.
+    # Distinct calls get their ids in order of first appearance.
+    for call_id in sorted(set(ids))[:200]:
         call = trace.calls[call_id]
         found = by_line.setdefault((call.stack, call.name), [])
         found.append(ids.index(call_id))
-        if not call.is_in_backward:  # One call in backward() will do, since steps are numbered.
+        # Look for a second occurrence too, except in backward(), where the step's number shows that
+        # the call repeats.
+        if not call.is_in_backward:
             with contextlib.suppress(ValueError):
                 found.append(ids.index(call_id, found[-1] + 1))
     first = {index for found in by_line.values() for index in sorted(found)[:_REPEATS_SHOWN]}
     return first | {len(ids) - 2, len(ids) - 1}
 
 
-def _meeting(trace: Trace, stream: Stream, position: int) -> Meeting | None:
+def _matched_at(trace: Trace, stream: Stream, position: int) -> MatchedCalls | None:
     indices = trace.meeting(stream, position)
     states = {rank: trace.ranks[rank] for rank in indices}
     members = trace.members(stream)
     calls = {members.index(rank): trace.call(rank, index) for rank, index in indices.items()}
     every = list(calls.values())
     do_agree = same_operation(every) and not difference(calls)
-    is_sound = len(calls) == len(set(members)) and do_agree
-    # A call that is still open is drawn as its rank's ending.
+    is_valid = len(calls) == len(set(members)) and do_agree
+    # A call in which a rank still waits is drawn at the end of its lane, and not as a column.
     ended = {
         rank: index
         for rank, index in indices.items()
@@ -145,26 +170,26 @@ def _meeting(trace: Trace, stream: Stream, position: int) -> Meeting | None:
     lines = sorted({call.stack[0].line for call in every if call.stack})
     names = dict.fromkeys(call.name.partition(" in ")[0] for call in every)
     label = "send" if stream.kind == "messages" else " / ".join(list(names)[:2])
-    is_set_up = is_sound and all(call.origin == "ddp-constructor" for call in every)
-    return Meeting(
+    is_set_up = is_valid and all(call.origin == "ddp-constructor" for call in every)
+    return MatchedCalls(
         time=max(states[rank].began[index] for rank, index in indices.items()),
         calls=indices,
-        label=SET_UP if is_set_up else label,
+        label=_SET_UP if is_set_up else label,
         place=f"line {', '.join(map(str, lines[:2]))}" if lines else "",
-        is_sound=is_sound,
+        is_valid=is_valid,
         sender=stream.source if stream.kind == "messages" else None,
     )
 
 
-def _with_folds(trace: Trace, meetings: list[Meeting]) -> list[Meeting | Fold]:
-    """Put a fold into each gap between meetings in which some rank began other calls."""
+def _with_folds(trace: Trace, matches: list[MatchedCalls]) -> list[MatchedCalls | Fold]:
+    """Put a fold between two columns wherever some rank made calls that are not shown."""
     shown = [{i for w in open_waits(state, final=True) for i in w.calls} for state in trace.ranks]
-    for meeting in meetings:
-        for rank in meeting.calls:
-            shown[rank].update(covered(trace, meeting, rank))
+    for matched in matches:
+        for rank in matched.calls:
+            shown[rank].update(calls_covered(trace, matched, rank))
 
-    result: list[Meeting | Fold] = []
-    times = [-math.inf, *(meeting.time for meeting in meetings), math.inf]
+    result: list[MatchedCalls | Fold] = []
+    times = [-math.inf, *(matched.time for matched in matches), math.inf]
     for number, (start, end) in enumerate(itertools.pairwise(times)):
         hidden = {}
         for rank, state in enumerate(trace.ranks):
@@ -174,25 +199,26 @@ def _with_folds(trace: Trace, meetings: list[Meeting]) -> list[Meeting | Fold]:
                 hidden[rank] = count
         if hidden:
             result.append(Fold(max(hidden.values()), list(hidden)))
-        result += meetings[number : number + 1]
+        result += matches[number : number + 1]
     return result
 
 
-MOST_UNMERGED = 4
-SHORT_WAIT = 0.02  # seconds. Shorter ones are not drawn.
-LONG_WAIT = 0.25  # Shorter ones may only be the scheduler's doing, and set no rank apart.
-
-
 class Lane(NamedTuple):
+    """A row of the timeline, for one rank or for several ranks that did the same."""
+
     ranks: list[int]
     ending: RankState
     what: str  # "waiting in barrier"
     where: str  # "line 7, after step 200"
-    stands_out: bool
+    stands_out: bool  # These ranks are highlighted as the likely cause of the problem.
 
 
-def lanes(report: Report, meetings: Sequence[Meeting]) -> list[Lane]:
-    trace, odd = report.trace, standing_out(report)
+def lanes(report: Report, matches: Sequence[MatchedCalls]) -> list[Lane]:
+    """The timeline's rows.
+
+    Ranks share a row if they did the same, in these columns and at the end.
+    """
+    trace, unusual = report.trace, _ranks_that_stand_out(report)
     endings = rank_endings(trace)
 
     def history(rank: int) -> object:
@@ -200,50 +226,60 @@ def lanes(report: Report, meetings: Sequence[Meeting]) -> list[Lane]:
         if len(endings) <= MOST_UNMERGED:
             return rank
         calls = tuple(
-            (state.ids[m.calls[rank]], wait(trace, m, rank) > LONG_WAIT) if rank in m.calls else ()
-            for m in meetings
+            (state.ids[m.calls[rank]], seconds_waited(trace, m, rank) > LONG_WAIT)
+            if rank in m.calls
+            else ()
+            for m in matches
         )
-        return rank in odd, ending.what, ending.stack, len(state.ids), len(state.did), calls
+        return rank in unusual, ending.what, ending.stack, len(state.ids), len(state.did), calls
 
     return [
-        Lane(ranks, endings[ranks[0]], *_end(trace, ranks[0], endings[ranks[0]]), ranks[0] in odd)
+        Lane(
+            ranks,
+            endings[ranks[0]],
+            *_ending_labels(trace, ranks[0], endings[ranks[0]]),
+            ranks[0] in unusual,
+        )
         for ranks in words.group_by(range(len(endings)), history).values()
     ]
 
 
-def standing_out(report: Report) -> set[int]:
-    """The ranks that the first finding blames, or the few that differ from the many."""
+def _ranks_that_stand_out(report: Report) -> set[int]:
+    """The ranks that the first finding blames, or the minority that differs from the rest."""
     if not report.findings or not report.findings[0].sites:
         return set()
     finding, everyone = report.findings[0], set(range(len(report.trace.ranks)))
     if finding.cycle:
-        odd = set(finding.cycle)
+        unusual = set(finding.cycle)
     elif finding.kind == "rank-failed":
-        odd = set(finding.sites[0].ranks)
+        unusual = set(finding.sites[0].ranks)
     elif finding.kind == "stalled":
         endings = enumerate(rank_endings(report.trace))
-        odd = {rank for rank, ending in endings if ending.kind in ("running", "absent")}
+        unusual = {rank for rank, ending in endings if ending.kind in ("running", "absent")}
     elif finding.parted:
-        odd = min(set(finding.parted.ranks), everyone - set(finding.parted.ranks), key=len)
+        unusual = min(set(finding.parted.ranks), everyone - set(finding.parted.ranks), key=len)
     else:
         rows = [set(site.ranks) for site in finding.sites]
         alike = words.group_by(
             everyone, lambda r: next((n for n, s in enumerate(rows) if r in s), -1)
         )
         many = max(alike.values(), key=len)
-        odd = everyone - set(many) if 2 * len(many) > len(everyone) else set()
-    return set() if odd == everyone else odd
+        unusual = everyone - set(many) if 2 * len(many) > len(everyone) else set()
+    return set() if unusual == everyone else unusual
 
 
-def wait(trace: Trace, meeting: Meeting, rank: int) -> float:
-    """For how many seconds a rank was blocked before the last one came."""
-    state, index = trace.ranks[rank], meeting.calls[rank]
+def seconds_waited(trace: Trace, matched: MatchedCalls, rank: int) -> float:
+    """How long a rank was blocked in its call before the last rank made the matching call."""
+    state, index = trace.ranks[rank], matched.calls[rank]
     since, until = (state.began[index] + t[index] for t in (state.waited, state.ended))
-    return 0.0 if math.isnan(since + until) else max(min(until, meeting.time) - since, 0.0)
+    return 0.0 if math.isnan(since + until) else max(min(until, matched.time) - since, 0.0)
 
 
 def longest_wait(trace: Trace) -> list[tuple[int, int]]:
-    """The rank and call that were blocked longest, if that was long. A fold must not hide it."""
+    """The (rank, index) of the call that was blocked longest, in a list for `wanted`.
+
+    The list is empty if no wait was long. Waits in init_process_group do not count.
+    """
     starts = [n for n, call in enumerate(trace.calls) if call.op == "init_process_group"]
     longest, found = LONG_WAIT, []
     for rank, state in enumerate(trace.ranks):
@@ -255,7 +291,10 @@ def longest_wait(trace: Trace) -> list[tuple[int, int]]:
 
 
 def progress_text(trace: Trace, rank: int, index: int) -> str:
-    """How far a rank was at a call: "step 5", "after step 5", or without training "5th time"."""
+    """How far a rank had come at a call: "step 5" or "after step 5".
+
+    In a program that does not train, a repeated call is counted instead: "5th time".
+    """
     steps, is_in_next = step_at(trace, rank, index)
     if is_in_next and (steps or step_at(trace, rank, len(trace.ranks[rank].ids))[0]):
         return f"step {steps + 1:,}"
@@ -275,7 +314,8 @@ def _ordinal(number: int) -> str:
     return f"{number:,}{ending or 'th'}"
 
 
-def _end(trace: Trace, rank: int, ending: RankState) -> tuple[str, str]:
+def _ending_labels(trace: Trace, rank: int, ending: RankState) -> tuple[str, str]:
+    """The `what` and `where` that are written at the end of a rank's lane."""
     state = trace.ranks[rank]
     is_killed = any(fault.seconds is None for fault in state.all(Injected))
     where = [
@@ -284,12 +324,12 @@ def _end(trace: Trace, rank: int, ending: RankState) -> tuple[str, str]:
         "injected" if is_killed else "",
     ]
     if ending.kind == "finished" and where[1].startswith("step"):
-        where[1] = ""  # A last backward pass need not be the start of a step.
+        where[1] = ""  # The rank finished, so its last backward pass did not begin a new step.
     return short_names(plain(ending.what)), ", ".join(filter(None, where))
 
 
-def title(report: Report, every: Sequence[Lane], meetings: Sequence[Meeting]) -> str:
-    """The point that the picture makes. The verdict stands in the report."""
+def title(report: Report, every: Sequence[Lane], matches: Sequence[MatchedCalls]) -> str:
+    """One sentence that says what the timeline shows. The diagnosis is left to the report."""
     trace = report.trace
     if report.status != "ok":
         return _how_it_ended(every)
@@ -301,13 +341,13 @@ def title(report: Report, every: Sequence[Lane], meetings: Sequence[Meeting]) ->
         return (
             f"{finished}, and the trouble {'was first seen at the mark' if onset else 'is silent'}"
         )
-    waits = [(wait(trace, m, rank), n) for n, m in enumerate(meetings) for rank in m.calls]
+    waits = [(seconds_waited(trace, m, rank), n) for n, m in enumerate(matches) for rank in m.calls]
     longest, number = max(waits, default=(0.0, 0))
     if longest <= LONG_WAIT:
         return finished
-    meeting = meetings[number]
-    last = max(meeting.calls, key=lambda rank: trace.ranks[rank].began[meeting.calls[rank]])
-    return f"{finished}, after waiting in {plain(meeting.label)} until rank {last} came"
+    matched = matches[number]
+    last = max(matched.calls, key=lambda rank: trace.ranks[rank].began[matched.calls[rank]])
+    return f"{finished}, after waiting in {plain(matched.label)} until rank {last} came"
 
 
 def _how_it_ended(every: Sequence[Lane]) -> str:

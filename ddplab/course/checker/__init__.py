@@ -1,5 +1,7 @@
-"""Judges a learner's answer.
+"""Checks a learner's answer to an exercise, by running it on real ranks.
 
-`trial` runs in the ranks, and `attempts` collects what happened there. `checking` looks for the
-simplest input that fails, `account` says what went wrong on it, and `hints` picks the advice.
+checking.py   `check` itself: finds the simplest input that fails, and says what went wrong
+attempts.py   launches the answer on some inputs, and collects what it did on each
+trial.py      runs in the ranks, and calls the answer there
+hints.py      chooses the hint that fits a failure
 """

@@ -1,4 +1,8 @@
-"""Launches an answer on some inputs, and collects what it did on each."""
+"""Launches a learner's answer on some inputs, and collects what it did on each.
+
+A launch is slow compared with an answer, so one launch tries many inputs in a row. Afterwards, the
+recorded calls and the results are split up again into one `Attempt` for each input.
+"""
 
 import functools
 import inspect
@@ -19,16 +23,18 @@ from ddplab.course.checker.trial import try_each
 from ddplab.course.exercises.kinds import Attempt, Case
 from ddplab.patterns.transport import replace
 
-# Findings to ignore: they guess at what a job was meant to do, and here we know the right result.
+# These findings guess at what a job was meant to do. We ignore them, because an exercise knows its
+# right result.
 _GUESSES = ("different-order", "replicas-diverged", "same-data", "repeated-samples", "same-shuffle")
-# Seconds for one wait in one call, and for the launch. New interpreters must import torch first.
+# The timeout of one call and the deadline of the launch, in seconds. Fresh ranks are new
+# interpreters, which need extra time to import torch.
 _LIMITS = {"warm": (8, 15), "fresh": (60, 90)}
 
 
 def attempt(
     answer: Callable[..., Any], use: Callable[..., Any], cases: list[Case], fresh: bool | None
 ) -> list[Attempt]:
-    """One launch for all the cases, which must have one world size."""
+    """Try the answer on all the cases in one launch. The cases must have the same world size."""
     options = Options(len(cases[0].given), fresh=fresh, ignore=_GUESSES)
     options.timeout, options.deadline = _LIMITS["fresh" if options.fresh else "warm"]
     inputs = [[_packed(mine) for mine in case.given] for case in cases]
@@ -42,7 +48,8 @@ def attempt(
         made = [mine[number] if number < len(mine) else [] for mine in calls]
         returned = [len(mine) > number + 1 for mine in calls]
         attempts.append(Attempt(case, run, made, returned))
-        if run.status == "ok" and None not in run.results:  # None: the rank called sys.exit().
+        # A rank's result is None if it called sys.exit().
+        if run.status == "ok" and None not in run.results:
             outcomes = [mine[number] for mine in run.results]
             attempts[-1].results = [result for result, _ in outcomes]
             attempts[-1].used = _ancestry(answer).union(*(called for _, called in outcomes))
@@ -73,21 +80,30 @@ def _program(answer: Callable[..., Any], use: Callable[..., Any]) -> Callable[..
 
 
 def _ancestry(answer: Callable[..., Any]) -> set[str]:
-    """The modules that the answer comes from. It may be a library's own, or derive from one."""
+    """The modules that define the answer and its base classes.
+
+    An exercise may forbid a library. Passing in that library's class, or a subclass, counts as use.
+    """
     return {f"{getattr(part, '__module__', '')}." for part in getattr(answer, "__mro__", [answer])}
 
 
 def _calls_by_input(trace: Trace, rank: int, inputs: int) -> list[list[Call]]:
-    """The rank's calls on each input that it began. An empty list follows the last it finished."""
+    """Split a rank's calls into one list for each input that the rank began.
+
+    If the rank finished its last input, one more empty list follows. So the rank returned from
+    input n exactly if there are more than n + 1 lists.
+    """
     state = trace.ranks[rank]
     calls = [trace.calls[call_id] for call_id in state.ids]
-    # With several inputs, `try_each` first makes a group, whose barrier then ends each input.
-    ours = calls.pop(0).group if inputs > 1 and calls else None
+    # With several inputs, the rank's first call creates the checker's own process group. A barrier
+    # in that group then marks the end of each input.
+    checker_group = calls.pop(0).group if inputs > 1 and calls else None
     by_input: list[list[Call]] = [[]]
     for call in calls:
-        if call.group == ours:
+        if call.group == checker_group:
             by_input.append([])
-        elif call.stack or call.origin != "ddp-constructor":  # Some exercises wrap the model.
+        # Leave out the calls of a DDP constructor that the exercise, and not the answer, has run.
+        elif call.stack or call.origin != "ddp-constructor":
             by_input[-1].append(call)
     if inputs == 1 and state.succeeded:
         by_input.append([])

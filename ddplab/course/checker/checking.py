@@ -1,8 +1,11 @@
-"""Tries an answer on real ranks, smallest world and simplest input first.
+"""`course.check`: runs a learner's answer on real ranks, and returns a `Verdict`.
 
-What `check` gives back.
+Most exercises ask for a function that works (`Solve`). The answer is tried with the smallest world
+size and the simplest inputs first, so that a failure is small enough to work out by hand. The
+verdict describes only what was recorded on that input. Any guess at the cause is left to the hints,
+which hints.py chooses.
 
-Tells what happened on one input: only what was recorded, and no guess at the cause.
+A few exercises ask for an input that breaks a given program (`Break`).
 """
 
 import difflib
@@ -27,12 +30,19 @@ from ddplab.course.exercises import EXERCISES
 from ddplab.course.exercises.kinds import Attempt, Break, Case, Draw, Solve, found
 from ddplab.course.runs import quietly
 
+Answer = Callable[..., Any]
+_LONGEST_INPUT = 200  # A rank's input is cut off after this many characters.
+_MOST_CALLS = 4
+_MOST_LINES, _LONGEST_LINE = 24, 2000  # limits on how much of a rank's output is shown
+_FINDINGS_ABOUT_ONE_CALL = ("different-arguments", "unwaited", "not-contiguous")
+
 
 @dataclass
 class Verdict:
-    """True if the answer passed. `run` is the run in which it failed.
+    """The result of `check`. It is true if the answer passed.
 
-    Each of the `hints` gives more away than the one before. The message ends with the first.
+    `run` is the run in which the answer failed. Each of the `hints` gives away more than the one
+    before, and the message ends with the first hint.
     """
 
     passed: bool
@@ -51,13 +61,166 @@ class Verdict:
         return html.verdict(self.message, self.passed, self.run is not None, self.hints[1:])
 
 
-_WIDEST = 200  # characters of a rank's input
-_MOST_CALLS = 4
-_MOST_LINES, _LONGEST_LINE = 24, 2000  # of a rank's output
-_OF_ONE_CALL = ("different-arguments", "unwaited", "not-contiguous")
+def check(name: str, fn: Callable[..., Any] | str | os.PathLike[str]) -> Verdict:
+    """Check your answer to the exercise called `name`. For a mystery, pass the script's path."""
+    if name not in EXERCISES:
+        close = difflib.get_close_matches(str(name), EXERCISES, n=1, cutoff=0)
+        raise KeyError(f"There is no exercise named {name!r}. Did you mean {close[0]!r}?")
+    exercise = EXERCISES[name]
+    answer = Script.at(fn) if isinstance(exercise, Solve) and exercise.is_mystery else fn
+    if not callable(answer):
+        raise TypeError(f"check needs your function itself, without brackets, not {fn!r}.")
+    if isinstance(exercise, Solve):
+        verdict = _check_solution(name, exercise, answer)
+    else:
+        verdict = _check_breaking_input(exercise, answer)
+    if verdict:
+        learner_progress.add_entry(learner_progress.Entry("passed", name))
+    return verdict
 
 
-def describe_inputs(attempt: Attempt) -> list[str]:
+def _check_solution(name: str, exercise: Solve, answer: Answer) -> Verdict:
+    count, first = 0, None
+    for cases, fresh in _launches(name, exercise):
+        attempts = attempt(answer, exercise.use, cases, fresh)
+        if failure := _first_failure(exercise, answer, attempts, fresh):
+            return _mystery_verdict(failure) if exercise.is_mystery else _not_yet(exercise, failure)
+        count, first = count + len(cases), first or attempts[0]
+
+    sizes = words.listing([str(size) for size in exercise.sizes])
+    lines = [f"Passed, on {words.plural(count, 'input')} with world size {sizes}."]
+    if first and any(first.run.outputs) and not exercise.is_mystery:
+        (alone,) = attempt(answer, exercise.use, [first.case], None)
+        if printed := _describe_output(alone.run):
+            lines += ["On the first:", *_describe_inputs(alone), "The ranks printed:", *printed]
+    return Verdict(True, "\n".join(lines))
+
+
+def _launches(name: str, exercise: Solve) -> Iterator[tuple[list[Case], bool | None]]:
+    """The cases of each launch, and whether its ranks must be new interpreters."""
+    for size in exercise.sizes:
+        yield list(exercise.cases(Draw(name, size))), None
+    # Forked ranks share a hash seed, so they iterate over a set of strings in the same order. Real
+    # ranks do not, so try the last case again in new interpreters.
+    if exercise.has_strings:
+        yield list(exercise.cases(Draw(name, exercise.sizes[0])))[-1:], True
+
+
+def _first_failure(
+    exercise: Solve, answer: Answer, attempts: list[Attempt], fresh: bool | None
+) -> Attempt | None:
+    """The first of a launch's attempts that failed, or None.
+
+    The failing input is launched again by itself, so that the verdict's output and calls belong to
+    that input alone.
+    """
+    run = attempts[0].run
+    for one in attempts:
+        if one.results:
+            one.complaint = exercise.judge(one) or exercise.rule.complaint(one)
+    wrong = [one for one in attempts if one.complaint]
+    is_clean = bool(attempts[0].results) and not run.findings
+    if is_clean and not wrong:
+        return None
+    unfinished = [one for one in attempts if not all(one.returned)]
+    suspect = (wrong or unfinished or attempts)[0]
+    number = attempts.index(suspect)
+    took_long = run.status == "timeout" or suspect.loops_for_ever
+    if len(attempts) == 1 or (took_long and number == 0):
+        return suspect
+
+    # If the launch hung, crashed or had a finding, any of its inputs could be the cause. So the
+    # inputs before and after the suspect are launched again too.
+    parts = [[suspect]] if is_clean else [attempts[:number], [suspect], attempts[number + 1 :]]
+    for part in filter(None, parts):
+        again = attempt(answer, exercise.use, [one.case for one in part], fresh)
+        if failure := _first_failure(exercise, answer, again, fresh):
+            failure.series = attempts if is_clean else failure.series
+            return failure
+    # Every input passed in a shorter launch, so the answer is only slow.
+    if run.status == "timeout":
+        return None
+    suspect.passes_alone = True
+    return suspect
+
+
+def _not_yet(exercise: Solve, failure: Attempt) -> Verdict:
+    if _is_unwritten(failure):
+        return _not_solved()
+    given = _describe_inputs(failure)
+    heading = f"The smallest input that fails has world size {len(failure.case.given)}:"
+    if exercise.sizes == (1,):
+        heading = "The first input that fails:"
+    lines = [f"Not yet. {heading}" if given else "Not yet.", *given]
+    # Mismatched calls can return uninitialised memory, so show the result only if the calls match.
+    lines += _describe_failure(failure) or [failure.complaint or ""]
+    if failure.passes_alone:
+        lines.append("That was in a series of inputs. Tried again by itself, this one passed.")
+    mistake = hints.choose(exercise, failure)
+    suspects = [call for calls in failure.calls for call in calls if call.op == mistake.about]
+    quoted = _quote(suspects[0].stack) if suspects else []
+    if quoted and quoted[0] not in lines:
+        lines += ["Start from here:", *quoted]
+    stages = tuple(filter(None, [mistake.nudge, mistake.reason, f"One way: {exercise.outline}"]))
+    return _with_hints([*lines, *_printed(failure)], failure.run, stages)
+
+
+def _mystery_verdict(failure: Attempt) -> Verdict:
+    """Report only the symptom, with no hint. In a mystery, finding the cause is the task."""
+    shares = words.listing([str(len(labels)) for labels in failure.case.each("labels")])
+    endings = {"hung": "It hangs.", "timeout": "It does not finish.", "failed": "It fails."}
+    seen = endings.get(failure.run.status) or failure.complaint
+    # What mismatched arguments cause depends on timing, so use a fixed message.
+    if not seen or found("different-arguments")(failure):
+        seen = "The ranks' calls do not match."
+    errors = [f"A rank raised {str(error).split('. ')[0]}" for error in failure.errors.values()]
+    heading = f"Not yet. With {len(failure.case.given)} ranks, which have {shares} samples:"
+    return Verdict(False, "\n".join([heading, seen, *errors[:1]]), failure.run)
+
+
+def _is_unwritten(one: Attempt) -> bool:
+    return any(str(error) == "NotImplementedError" for error in one.errors.values())
+
+
+def _not_solved() -> Verdict:
+    advice = "Write your code in place of `raise NotImplementedError`, and run the cell again."
+    return Verdict(False, f"Not solved yet.\n{advice}")
+
+
+def _printed(one: Attempt) -> list[str]:
+    lines = _describe_output(one.run)
+    return ["The ranks printed:", *lines] if lines else []
+
+
+def _with_hints(lines: list[str], run: Run, stages: tuple[str, ...]) -> Verdict:
+    return Verdict(False, "\n".join([*lines, f"Hint: {stages[0]}"]), run, stages)
+
+
+def _check_breaking_input(exercise: Break, answer: Answer) -> Verdict:
+    """Call the learner's function to get an input, and see whether that breaks the program."""
+    (asked,) = attempt(answer, operator.call, [Case([{}], [None])], None)
+    if _is_unwritten(asked):
+        return _not_solved()
+    if not asked.results:
+        lines = ["Not yet.", *_describe_failure(asked), *_printed(asked)]
+        return Verdict(False, "\n".join(lines), asked.run)
+    given = exercise.accept(asked.results[0])
+    if given is None:
+        limits = (f"{key} from {r[0]} to {r[-1]}" for key, r in exercise.limits.items())
+        wanted = f"Not yet: return a dict with {', '.join(limits)}, all whole numbers."
+        return Verdict(False, "\n".join([wanted, *_printed(asked)]))
+
+    run = quietly(exercise.program, given["world_size"], given)
+    if exercise.is_broken(run):
+        return Verdict(True, "\n".join(["Passed: you broke it.", exercise.moral]), run)
+    lines = [f"Not yet: it survives {given}.", exercise.measured(run.results), *_printed(asked)]
+    return _with_hints(lines, run, exercise.hints)
+
+
+# The lines of a verdict that say what happened on one input
+
+
+def _describe_inputs(attempt: Attempt) -> list[str]:
     shown = [_arguments(mine) for mine in attempt.case.given]
     if len(shown) == 1:  # There is only one rank, so it need not be named.
         return [f"    {text}" for text in shown if text]
@@ -67,19 +230,19 @@ def describe_inputs(attempt: Attempt) -> list[str]:
 
 def _arguments(given: dict[str, Any]) -> str:
     text = " ".join(", ".join(f"{name}={value!r}" for name, value in given.items()).split())
-    return text if len(text) <= _WIDEST else f"{text[:_WIDEST]} ..."
+    return text if len(text) <= _LONGEST_INPUT else f"{text[:_LONGEST_INPUT]} ..."
 
 
-def describe_trouble(attempt: Attempt) -> list[str]:
-    """What went wrong apart from the result. Empty if the ranks' calls were in order."""
+def _describe_failure(attempt: Attempt) -> list[str]:
+    """Describe a hang, a crash or a bad call. Empty if the ranks' calls all went well."""
     run, ranks = attempt.run, report_of(attempt.run).trace.ranks
     for finding in run.findings:
-        if finding.kind in _OF_ONE_CALL:
-            return [f"The trace shows that {finding.message}", *quote(finding.sites[0].stack)]
+        if finding.kind in _FINDINGS_ABOUT_ONE_CALL:
+            return [f"The trace shows that {finding.message}", *_quote(finding.sites[0].stack)]
     for rank, error in attempt.errors.items():
         if error.type == "EndlessLoop":
             stopped = f"It looks like an endless loop, and was stopped: on rank {rank}, "
-            return [f"{stopped}{error.message}.", *quote(error.stack)]
+            return [f"{stopped}{error.message}.", *_quote(error.stack)]
     for finding in run.findings:
         if finding.kind == "rank-failed":
             return [f"It fails: {finding.message}"]
@@ -89,19 +252,22 @@ def describe_trouble(attempt: Attempt) -> list[str]:
         "hung": "It hangs:",
         "timeout": f"It was stopped after {report_of(run).trace.limit or 0:g} seconds, unfinished:",
     }
-    alike = words.group_by(range(len(ranks)), lambda rank: _standing(attempt, rank))
+    alike = words.group_by(range(len(ranks)), lambda rank: _where_rank_is(attempt, rank))
     rows = [f"    {words.ranks_do(who, verb)}{rest}" for (verb, rest), who in alike.items()]
     return [leads.get(run.status, "The ranks' calls do not pair up:"), *rows]
 
 
-def quote(stack: Sequence[Frame]) -> list[str]:
+def _quote(stack: Sequence[Frame]) -> list[str]:
     if not stack:
         return []
     return [f"    line {stack[0].line}: {stack[0].source}".rstrip(": ")]
 
 
-def _standing(attempt: Attempt, rank: int) -> tuple[str, str]:
-    """A verb, and the rest of the sentence about where this rank is."""
+def _where_rank_is(attempt: Attempt, rank: int) -> tuple[str, str]:
+    """A verb and the rest of a sentence, such as ("wait", " in barrier").
+
+    The verb is separate so that it can agree with "rank 0" or with "ranks 0 and 1".
+    """
     trace, calls = report_of(attempt.run).trace, attempt.calls[rank]
     state = trace.ranks[rank]
     if attempt.returned[rank]:
@@ -130,11 +296,9 @@ def _call(call: Call) -> str:
     return f"{call.name}{peer}{words.at_line(call.stack)}"
 
 
-def describe_output(run: Run) -> list[str]:
-    """The ranks' output and tracebacks. What several printed alike is shown once."""
-    shown = [
-        _shortened(contents.plain(text)) for text in contents.condensed(report_of(run)).outputs
-    ]
+def _describe_output(run: Run) -> list[str]:
+    """The ranks' output and tracebacks. Output that is equal on several ranks is shown once."""
+    shown = [_shortened(plain(text)) for text in contents.condensed(report_of(run)).outputs]
     alike = words.group_by(range(len(shown)), shown.__getitem__)
     return [
         f"    [{words.ranks(members, short=True)}] {line}"
@@ -149,154 +313,3 @@ def _shortened(text: str) -> tuple[str, ...]:
         half = _MOST_LINES // 2
         lines[half:-half] = [f"... {len(lines) - _MOST_LINES:,} more lines ..."]
     return tuple(lines)
-
-
-Answer = Callable[..., Any]
-
-
-def check(name: str, fn: Callable[..., Any] | str | os.PathLike[str]) -> Verdict:
-    """Try your answer to the exercise of this name. For a mystery, that is the script's path."""
-    if name not in EXERCISES:
-        close = difflib.get_close_matches(str(name), EXERCISES, n=1, cutoff=0)
-        raise KeyError(f"There is no exercise named {name!r}. Did you mean {close[0]!r}?")
-    exercise = EXERCISES[name]
-    answer = Script.at(fn) if isinstance(exercise, Solve) and exercise.is_mystery else fn
-    if not callable(answer):
-        raise TypeError(f"check needs your function itself, without brackets, not {fn!r}.")
-    if isinstance(exercise, Solve):
-        verdict = _solve(name, exercise, answer)
-    else:
-        verdict = _break(exercise, answer)
-    if verdict:
-        learner_progress.add_entry(learner_progress.Entry("passed", name))
-    return verdict
-
-
-def _solve(name: str, exercise: Solve, answer: Answer) -> Verdict:
-    count, first = 0, None
-    for cases, fresh in _launches(name, exercise):
-        attempts = attempt(answer, exercise.use, cases, fresh)
-        if failure := _first_failure(exercise, answer, attempts, fresh):
-            return _symptom(failure) if exercise.is_mystery else _not_yet(exercise, failure)
-        count, first = count + len(cases), first or attempts[0]
-
-    sizes = words.listing([str(size) for size in exercise.sizes])
-    lines = [f"Passed, on {words.plural(count, 'input')} with world size {sizes}."]
-    if first and any(first.run.outputs) and not exercise.is_mystery:
-        (alone,) = attempt(answer, exercise.use, [first.case], None)
-        if printed := describe_output(alone.run):
-            lines += ["On the first:", *describe_inputs(alone), "The ranks printed:", *printed]
-    return Verdict(True, "\n".join(lines))
-
-
-def _launches(name: str, exercise: Solve) -> Iterator[tuple[list[Case], bool | None]]:
-    """The cases for each world size, and whether they need new interpreters."""
-    for size in exercise.sizes:
-        yield list(exercise.cases(Draw(name, size))), None
-    # Forked ranks share a hash seed. Only new interpreters order a set of strings differently.
-    if exercise.has_strings:
-        yield list(exercise.cases(Draw(name, exercise.sizes[0])))[-1:], True
-
-
-def _first_failure(
-    exercise: Solve, answer: Answer, attempts: list[Attempt], fresh: bool | None
-) -> Attempt | None:
-    """The first of a launch's attempts that failed, run again alone so that it can be shown."""
-    run = attempts[0].run
-    for one in attempts:
-        if one.results:
-            one.complaint = exercise.judge(one) or exercise.rule.complaint(one)
-    wrong = [one for one in attempts if one.complaint]
-    is_clean = bool(attempts[0].results) and not run.findings
-    if is_clean and not wrong:
-        return None
-    unfinished = [one for one in attempts if not all(one.returned)]
-    suspect = (wrong or unfinished or attempts)[0]
-    number = attempts.index(suspect)
-    took_long = run.status == "timeout" or suspect.loops_for_ever
-    if len(attempts) == 1 or (took_long and number == 0):
-        return suspect
-
-    # Unless the launch was clean, we cannot be sure of any result, or of which input is at fault.
-    parts = [[suspect]] if is_clean else [attempts[:number], [suspect], attempts[number + 1 :]]
-    for part in filter(None, parts):
-        again = attempt(answer, exercise.use, [one.case for one in part], fresh)
-        if failure := _first_failure(exercise, answer, again, fresh):
-            failure.series = attempts if is_clean else failure.series
-            return failure
-    if run.status == "timeout":  # It is slow, but right.
-        return None
-    suspect.passes_alone = True
-    return suspect
-
-
-def _not_yet(exercise: Solve, failure: Attempt) -> Verdict:
-    if _is_unwritten(failure):
-        return _not_solved()
-    given = describe_inputs(failure)
-    heading = f"The smallest input that fails has world size {len(failure.case.given)}:"
-    if exercise.sizes == (1,):
-        heading = "The first input that fails:"
-    lines = [f"Not yet. {heading}" if given else "Not yet.", *given]
-    # Mismatched calls can return uninitialised memory, so show the result only if the calls match.
-    lines += describe_trouble(failure) or [failure.complaint or ""]
-    if failure.passes_alone:
-        lines.append("That was in a series of inputs. Tried again by itself, this one passed.")
-    mistake = hints.choose(exercise, failure)
-    suspects = [call for calls in failure.calls for call in calls if call.op == mistake.about]
-    quoted = quote(suspects[0].stack) if suspects else []
-    if quoted and quoted[0] not in lines:
-        lines += ["Start from here:", *quoted]
-    stages = tuple(filter(None, [mistake.nudge, mistake.reason, f"One way: {exercise.outline}"]))
-    return _with_hints([*lines, *_printed(failure)], failure.run, stages)
-
-
-def _symptom(failure: Attempt) -> Verdict:
-    """Only what the job's owner would see. Finding the cause is the task."""
-    shares = words.listing([str(len(labels)) for labels in failure.case.each("labels")])
-    endings = {"hung": "It hangs.", "timeout": "It does not finish.", "failed": "It fails."}
-    seen = endings.get(failure.run.status) or failure.complaint
-    if not seen or found("different-arguments")(failure):  # Its symptom depends on timing.
-        seen = "The ranks' calls do not match."
-    errors = [f"A rank raised {str(error).split('. ')[0]}" for error in failure.errors.values()]
-    heading = f"Not yet. With {len(failure.case.given)} ranks, which have {shares} samples:"
-    return Verdict(False, "\n".join([heading, seen, *errors[:1]]), failure.run)
-
-
-def _is_unwritten(one: Attempt) -> bool:
-    return any(str(error) == "NotImplementedError" for error in one.errors.values())
-
-
-def _not_solved() -> Verdict:
-    advice = "Write your code in place of `raise NotImplementedError`, and run the cell again."
-    return Verdict(False, f"Not solved yet.\n{advice}")
-
-
-def _printed(one: Attempt) -> list[str]:
-    lines = describe_output(one.run)
-    return ["The ranks printed:", *lines] if lines else []
-
-
-def _with_hints(lines: list[str], run: Run, stages: tuple[str, ...]) -> Verdict:
-    return Verdict(False, "\n".join([*lines, f"Hint: {stages[0]}"]), run, stages)
-
-
-def _break(exercise: Break, answer: Answer) -> Verdict:
-    """The learner's function gives the input that should break our program."""
-    (asked,) = attempt(answer, operator.call, [Case([{}], [None])], None)
-    if _is_unwritten(asked):
-        return _not_solved()
-    if not asked.results:
-        lines = ["Not yet.", *describe_trouble(asked), *_printed(asked)]
-        return Verdict(False, "\n".join(lines), asked.run)
-    given = exercise.accept(asked.results[0])
-    if given is None:
-        limits = (f"{key} from {r[0]} to {r[-1]}" for key, r in exercise.limits.items())
-        wanted = f"Not yet: return a dict with {', '.join(limits)}, all whole numbers."
-        return Verdict(False, "\n".join([wanted, *_printed(asked)]))
-
-    run = quietly(exercise.program, given["world_size"], given)
-    if exercise.is_broken(run):
-        return Verdict(True, "\n".join(["Passed: you broke it.", exercise.moral]), run)
-    lines = [f"Not yet: it survives {given}.", exercise.measured(run.results), *_printed(asked)]
-    return _with_hints(lines, run, exercise.hints)

@@ -1,6 +1,11 @@
-"""The mistakes that can be made in any exercise, and the choice of the one that fits.
+"""Chooses the hint for an answer that has failed.
 
-When no known mistake fits: what do the inputs that fail have, that those that pass lack?
+A `Mistake` is a test that recognises one way of going wrong, together with its hints. Each exercise
+lists its own mistakes, and this file has those that can be made in any exercise. `choose` takes the
+first mistake that fits.
+
+If no mistake fits, the hint says what the failing inputs have in common: for example, that the
+answer fails only when some rank has no data.
 """
 
 import contextlib
@@ -25,8 +30,35 @@ from ddplab.course.exercises.kinds import (
 )
 
 
+def choose(exercise: Solve, failure: Attempt) -> Mistake:
+    """The first mistake that fits: an obvious one, one of this exercise's, or a common one."""
+    # The result is right, so the answer failed by breaking one of the task's rules.
+    if failure.complaint and not failure.run.findings and not exercise.judge(failure):
+        return Mistake(bool, exercise.rule.nudge, exercise.rule.reason)
+    no_call = [] if exercise.is_local else [_NO_CALL]
+    for mistake in [*_OBVIOUS, *no_call, *exercise.mistakes, *_COMMON]:
+        # A result can be any object at all. If a test cannot read it, that mistake does not fit.
+        with contextlib.suppress(TypeError, ValueError, LookupError, RuntimeError):
+            if mistake.fits(failure):
+                return mistake
+    return Mistake(bool, _observation(exercise, failure))
+
+
+def _observation(exercise: Solve, failure: Attempt) -> str:
+    """The hint for when no known mistake fits. It only says on which inputs the answer fails."""
+    size = len(failure.case.given)
+    if trait := _trait_of_failing_inputs(failure.series):
+        return f"with this world size, it fails only on inputs that have {trait}. Why there?"
+    if size > exercise.sizes[0]:
+        return f"it is right on every input with fewer than {size} ranks. What changes with more?"
+    return (
+        "work this input out by hand. Then print what each rank holds after each of your lines: "
+        "the verdict shows it."
+    )
+
+
 def _values(given: Any) -> list[Any]:
-    """The numbers or words in a tensor, a list or a dict, however deep."""
+    """All the numbers or strings in a tensor, or in nested lists and dicts, as one flat list."""
     if isinstance(given, Tensor):
         return given.flatten().tolist()
     if isinstance(given, Mapping):
@@ -36,7 +68,7 @@ def _values(given: Any) -> list[Any]:
     return [given]
 
 
-def data_by_rank(case: Case) -> list[list[Any]]:
+def _data_by_rank(case: Case) -> list[list[Any]]:
     """The values in each rank's first argument, which is its data in every exercise."""
     return [_values(list(mine.values())[:1]) for mine in case.given]
 
@@ -58,49 +90,24 @@ _TRAITS: dict[str, Callable[[list[list[Any]]], bool]] = {
 }
 
 
-def telling_trait(attempts: list[Attempt]) -> str | None:
-    """The name of the rarest trait that all the failing inputs have, or None.
+def _trait_of_failing_inputs(attempts: list[Attempt]) -> str | None:
+    """The name of the rarest of the _TRAITS that all the failing inputs have, or None.
 
-    A trait counts only if at least two thirds of the inputs with it fail, and two or more lack it.
+    A trait counts only if at least two thirds of the inputs that have it fail, and at least two
+    inputs do not have it.
     """
     failing = {one for one in attempts if one.complaint}
     candidates = {}
     for name, has in _TRAITS.items():
-        having = {one for one in attempts if has(data_by_rank(one.case))}
+        having = {one for one in attempts if has(_data_by_rank(one.case))}
         leaves_some = len(attempts) - len(having) >= 2
         if failing and failing <= having and leaves_some and 3 * len(failing) >= 2 * len(having):
             candidates[name] = len(having)
     return min(candidates, key=candidates.__getitem__, default=None)
 
 
-def choose(exercise: Solve, failure: Attempt) -> Mistake:
-    """The first mistake that fits: an obvious one, one of this exercise's, or a common one."""
-    if failure.complaint and not failure.run.findings and not exercise.judge(failure):
-        return Mistake(bool, exercise.rule.nudge, exercise.rule.reason)
-    no_call = [] if exercise.is_local else [_NO_CALL]
-    for mistake in [*_PLAIN, *no_call, *exercise.mistakes, *_USUAL]:
-        # A result can be any object at all. If a test cannot read it, that mistake does not fit.
-        with contextlib.suppress(TypeError, ValueError, LookupError, RuntimeError):
-            if mistake.fits(failure):
-                return mistake
-    return Mistake(bool, _observation(exercise, failure))
-
-
-def _observation(exercise: Solve, failure: Attempt) -> str:
-    """The hint for when no known mistake fits. It only says on which inputs the answer fails."""
-    size = len(failure.case.given)
-    if trait := telling_trait(failure.series):
-        return f"with this world size, it fails only on inputs that have {trait}. Why there?"
-    if size > exercise.sizes[0]:
-        return f"it is right on every input with fewer than {size} ranks. What changes with more?"
-    return (
-        "work this input out by hand. Then print what each rank holds after each of your lines: "
-        "the verdict shows it."
-    )
-
-
 def _is_nothing(result: Any) -> bool:
-    """A list of Nones is what several calls of a method without a `return` give."""
+    """Whether the result is None, or a list of the Nones that several calls returned."""
     is_list = isinstance(result, list) and len(result) > 0
     return result is None or (is_list and all(part is None for part in result))
 
@@ -112,7 +119,7 @@ def _ranks_without_a_result(one: Attempt) -> list[bool]:
 
 
 def _empty_ranks(one: Attempt) -> set[int]:
-    by_rank = enumerate(data_by_rank(one.case))
+    by_rank = enumerate(_data_by_rank(one.case))
     return {rank for rank, data in by_rank if one.case.given[rank] and not data}
 
 
@@ -177,7 +184,7 @@ def _is_nan(result: Any) -> bool:
 
 
 def _scaled(factor: Callable[[int], float]) -> Callable[[Attempt], bool]:
-    """Whether each result is the right one, times a factor that depends on the world size."""
+    """A test of whether each result is the right one times `factor(world_size)`."""
 
     def scale(value: Any, by: float) -> Any:
         if isinstance(value, dict):
@@ -192,7 +199,7 @@ def _has_another_form(one: Attempt) -> bool:
     return not any(difference(*pair) for pair in _flattened(one))
 
 
-_PLAIN = [
+_OBVIOUS = [
     Mistake(
         lambda one: one.loops_for_ever,
         "what has to change for that loop to end, and which line changes it?",
@@ -233,7 +240,7 @@ _NO_CALL = Mistake(
     "Ranks are separate processes, and share no variables. Whatever one knows reaches another "
     "only through a call of `torch.distributed`.",
 )
-_USUAL = [
+_COMMON = [
     Mistake(
         _made_different_groups,
         "which groups does each rank make?",

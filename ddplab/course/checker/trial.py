@@ -1,4 +1,8 @@
-"""In a rank: gives the learner's answer one input after another, and watches it run."""
+"""The checker's code in each rank, which calls the learner's answer on one input after another.
+
+The answer runs under `sys.settrace`, for two reasons. An endless loop can be stopped at the line
+where it is. And we see which functions the answer calls, since some exercises forbid a shortcut.
+"""
 
 import functools
 import os
@@ -17,8 +21,9 @@ import torch.distributed as dist
 
 from ddplab._record.sources import Sources
 
-# A loop is stopped once one of its lines has run this often, over this many seconds, on one input.
-# The second pair is for a loop that sleeps. No right answer needs a tenth of a second.
+# Pairs of (count, seconds). A loop is stopped once one of its instructions has run that many times,
+# over that many seconds, on one input. The second pair catches a loop that sleeps. A right answer
+# takes less than a tenth of a second.
 _ENDLESS = ((2000, 2.0), (4, 5.0))
 # One rank is delayed on the first inputs, so that an answer which reads the result of an
 # asynchronous call without waiting for it gets a wrong value.
@@ -28,12 +33,12 @@ _Spot = tuple[CodeType, int, str]  # a function, an instruction in it, and a kin
 
 
 class EndlessLoop(BaseException):
-    """Not an Exception, which the loop's own `except` might swallow."""
+    """Stops a loop. It is not an Exception, so that `except Exception` cannot swallow it."""
 
 
 @dataclass
 class Unpicklable:
-    """Stands for a result that cannot leave the rank, such as a generator."""
+    """Takes the place of a result that cannot be pickled, such as a generator."""
 
     kind: str
 
@@ -43,7 +48,10 @@ class Unpicklable:
 
 @dataclass
 class Script:
-    """Stands for the `main` of a learner's file. Only ranks run the file, since it may hang."""
+    """An answer that is a file. Calling it runs the file, and then the file's `main`.
+
+    Only the ranks run the file. The notebook never does, because the file may hang.
+    """
 
     path: str
 
@@ -56,7 +64,7 @@ class Script:
         return cls(os.path.abspath(path))
 
     def __call__(self, *args: object) -> object:
-        os.chdir(os.path.dirname(self.path))  # for the files that it writes
+        os.chdir(os.path.dirname(self.path))  # The script writes its files next to itself.
         names = runpy.run_path(self.path)
         if "main" not in names:
             raise NameError("the script must keep its function `main`")
@@ -74,8 +82,9 @@ def try_each(
 
     An input holds each rank's pickled arguments, so that no two inputs share a tensor.
     """
-    # A group of our own, so that a stray call of the learner's cannot pair with our barrier.
-    ours = dist.new_group() if len(inputs) > 1 else None
+    # The barrier between inputs has its own process group. Otherwise an extra call in the answer
+    # could be matched with that barrier.
+    checker_group = dist.new_group() if len(inputs) > 1 else None
     outcomes = []
     for number, arguments in enumerate(inputs):
         mine = pickle.loads(arguments[rank])
@@ -88,13 +97,13 @@ def try_each(
         finally:
             sys.settrace(None)
         outcomes.append((_snapshot(result), watch.called))
-        if ours:
-            dist.barrier(ours)
+        if checker_group:
+            dist.barrier(checker_group)
     return outcomes
 
 
 def _snapshot(result: Any) -> Any:
-    """A copy, since the answer may write into the same tensor on the next input."""
+    """A copy of the result, because the answer may overwrite its tensor on the next input."""
     try:
         return pickle.loads(cloudpickle.dumps(result))
     except Exception:
@@ -102,7 +111,7 @@ def _snapshot(result: Any) -> Any:
 
 
 class _Watch:
-    """Follows the learner's lines, and no others, for one input."""
+    """The trace function for one input. It follows only the lines that the learner wrote."""
 
     def __init__(self, sources: Sources) -> None:
         self.called: set[str] = set()  # "module.function"
@@ -115,7 +124,9 @@ class _Watch:
             self.called.add(f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}")
         if not self._is_learners(frame.f_code.co_filename):
             return None
-        frame.f_trace_opcodes = True  # A loop on one line, `while True: pass`, starts no new line.
+        # Trace each instruction, because a one-line loop like `while True: pass` starts no new
+        # line.
+        frame.f_trace_opcodes = True
         return self._on_step
 
     def _on_step(self, frame: FrameType, event: str, _: object) -> Any:

@@ -1,6 +1,6 @@
-"""The inputs, right results and hints of every exercise. The tasks themselves are in the lessons.
+"""The inputs, right results and hints of every exercise. The tasks are in the lessons.
 
-A right result is worked out in one process, from all the ranks' inputs.
+Each right result is computed in one process, from the inputs of all the ranks.
 """
 
 from ddplab.course.exercises import (

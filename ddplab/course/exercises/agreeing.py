@@ -94,10 +94,11 @@ def _replicas(draw: Draw) -> Iterator[Case]:
         yield case({rank: [1, 0, 0, 0, 0, 0]})
     for place in range(1, 6):
         yield case({draw.choice(draw.ranks): [-float(n == place) for n in range(6)]})
-    yield case({1: [1, -1, 0, 0, 0, 0]})  # the same sum, and the same norm
-    yield case({0: [1, 0, 0, 0, 0, 0], draw.size - 1: [-1, 0, 0, 0, 0, 0]})  # the same mean
-    yield case({1: [2**-23, 0, 0, 0, 0, 0]})  # the last bit
-    for _ in range(8):  # equal, but their sum is rounded
+    yield case({1: [1, -1, 0, 0, 0, 0]})  # The weights differ, but not in sum or norm.
+    # The changes cancel out in the mean over the ranks.
+    yield case({0: [1, 0, 0, 0, 0, 0], draw.size - 1: [-1, 0, 0, 0, 0, 0]})
+    yield case({1: [2**-23, 0, 0, 0, 0, 0]})  # One weight differs only in its last bit.
+    for _ in range(8):  # The ranks' weights are equal, but adding them up gives a rounding error.
         shift = [draw.random() for _ in range(6)]
         yield case(dict.fromkeys(draw.ranks, shift))
 

@@ -44,7 +44,10 @@ def _means_for_rank_zero(draw: Draw) -> Iterator[Case]:
 def _epochs(
     losses: list[list[float]], stops: Callable[[int], bool] = bool, below: float = 0.5
 ) -> int:
-    """How many are run, if `stops` decides by the number of losses that are below the limit."""
+    """The number of epochs that run before early stopping.
+
+    After each epoch, `stops` gets the number of ranks whose loss is below the limit.
+    """
     for epochs, of_the_ranks in enumerate(zip(*losses, strict=True), 1):
         if stops(sum(loss < below for loss in of_the_ranks)):
             return epochs
@@ -67,7 +70,7 @@ def _loss_curves(draw: Draw) -> Iterator[Case]:
     yield case(3)
     for rank in draw.ranks:
         yield case(3, (rank, 1, 0.4))
-    for count in range(2, draw.size + 1):  # several ranks at once
+    for count in range(2, draw.size + 1):
         yield case(3, *((rank, 1, 0.3) for rank in draw.sample(draw.ranks, count)))
     for loss in (0.5, 0.501, 0.499, 0.0, -0.8):
         yield case(4, (draw.choice(draw.ranks), 1, loss), (draw.choice(draw.ranks), 2, 0.2))
@@ -93,7 +96,7 @@ def _timings(draw: Draw) -> Iterator[Case]:
 
 
 def _names_a_slowest(one: Attempt) -> str | None:
-    """In a tie any of the slowest will do, if all ranks name the same one."""
+    """Accept any of the ranks that tie for slowest, as long as all ranks name the same one."""
     seconds = one.case.each("seconds")
     for rank, taken in enumerate(seconds):
         if taken == max(seconds) and one.returns([rank] * len(seconds)):
@@ -120,7 +123,7 @@ def _logs(draw: Draw) -> Iterator[Case]:
 
 
 def _has_the_names(one: Attempt) -> bool:
-    """Whether values have gone to other names: all names are there, and the total is right."""
+    """Whether the result has all the names and the right total, as when values are mixed up."""
     right = one.case.expected[0]
     return abs(sum(float(one.results[0][name]) - mean for name, mean in right.items())) < 1e-3
 

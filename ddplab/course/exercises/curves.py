@@ -1,4 +1,4 @@
-"""Exercises on curves from counts in bins."""
+"""Exercises that compute histograms and AUROC from the counts of scores in bins."""
 
 from collections.abc import Callable, Iterator
 
@@ -27,7 +27,7 @@ def _histograms(draw: Draw) -> Iterator[Case]:
         return everywhere(counts, scores=scores.split(lengths), bins=[bins] * draw.size)
 
     def inside(bins: int) -> list[float]:
-        """Off the borders, where rounding could put a score on either side."""
+        """Scores away from the bins' edges, where rounding could change a score's bin."""
         return [round((n + part) / bins, 3) for n in range(bins) for part in (0.1, 0.4, 0.8)]
 
     for lengths in draw.lengths():
@@ -35,7 +35,7 @@ def _histograms(draw: Draw) -> Iterator[Case]:
     for point in (0.0, 0.5, 1.0):
         yield case([1] * draw.size, 4, [point])
     many = [draw.randint(10, 30) for _ in draw.ranks]
-    for bins in (1, 2, 8):  # Their borders are exact in binary.
+    for bins in (1, 2, 8):  # These bins' edges are exact in binary, so scores may lie on them.
         yield case(many, bins, [n / 8 for n in range(9)])
     for bins in (3, 5, 10):
         yield case(many, bins, [0.0, 1.0, *inside(bins)])
@@ -55,7 +55,7 @@ def _fails_only_with(scores: Callable[[Case], Tensor]) -> Callable[[Attempt], bo
 
 
 def _share_of_pairs(case: Case, tie: float = 0.5) -> float:
-    """Every positive against every negative."""
+    """AUROC by its definition: the share of (positive, negative) pairs in the right order."""
     bins, labels = case.given[0]["bins"], torch.cat(case.each("labels"))
     places = (torch.cat(case.each("scores")) * bins).long().clamp(max=bins - 1)
     lead = places[labels == 1, None] - places[labels == 0]
@@ -70,7 +70,8 @@ def _labelled_scores(draw: Draw) -> Iterator[Case]:
         if count < 2:
             continue
         labels = torch.tensor(draw.shuffled([int(n % 3 == 0) for n in range(count)]))
-        scores = (draw.among(range(13), count) + 4 * labels) / 16  # exact, and up to 1
+        # Sixteenths from 0 to 1 are exact in binary.
+        scores = (draw.among(range(13), count) + 4 * labels) / 16
         given = {"scores": scores.split(lengths), "labels": labels.split(lengths)}
         case = everywhere(None, **given, bins=[bins] * draw.size)
         yield Case(case.given, [_share_of_pairs(case)] * draw.size)

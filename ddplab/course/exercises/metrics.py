@@ -23,7 +23,7 @@ from ddplab.course.exercises.kinds import (
 
 
 def _unweighted(shards: Callable[[Case], list[Tensor]]) -> Mistake:
-    """The mistake of averaging the ranks' means, where each has these values."""
+    """The mistake of averaging the ranks' means. `shards` gives each rank's values."""
 
     def fits(one: Attempt) -> bool:
         """An input with an empty shard always fits, since answers differ on that shard's mean."""
@@ -88,7 +88,7 @@ def _recalls(draw: Draw) -> Iterator[Case]:
 
 
 def _sends_only_counts(one: Attempt) -> str | None:
-    """A confusion matrix is the most that a right answer needs."""
+    """Complains if a rank sends more than a confusion matrix, which is all that is needed."""
     enough = one.case.given[0]["classes"] ** 2 + 4
     if any(sum(call.numel for call in calls) > enough for calls in one.calls):
         return "The result is right, but what a rank sends should not grow with its samples."
@@ -107,7 +107,8 @@ def _whole_datasets(draw: Draw) -> Iterator[Case]:
         datasets += [numbers(length) for length in (3 * size - 1, 3 * size + 1)]
     for losses in [*datasets, draw.fractions(101)]:
         yield everywhere(losses.double().mean().item(), losses=[losses] * size)
-    # To see who reads what, each rank gets a copy with other values. See `_is_divided`.
+    # Give each rank's copy of the dataset different values. The result then shows which rank read
+    # which sample: see `_is_divided`.
     if size <= 3:
         for length in (6, 7):
             yield everywhere(0.0, losses=[10 * draw.fractions(length) for _ in draw.ranks])

@@ -69,7 +69,7 @@ class _WithMetric(nn.Module):
 
 
 def _step_errors(draw: Draw) -> Iterator[Case]:
-    """Three steps, with batches of another size on each rank."""
+    """Cases of three steps, in which each rank has a different batch size."""
     for offset, numbers in [(0, draw.small), (0, draw.fractions), (300, draw.small)]:
         predictions = [[numbers(rank + 1) + offset for _ in range(3)] for rank in draw.ranks]
         targets = [[draw.small(rank + 1) for _ in range(3)] for rank in draw.ranks]
@@ -99,7 +99,7 @@ def _first_is_right(one: Attempt) -> bool:
 
 
 def _parts(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
-    """The value and all that it holds, however it is kept."""
+    """Yield the value and everything in its items and attributes, each with its path."""
     if id(value) in seen:
         return
     seen.add(id(value))

@@ -1,6 +1,6 @@
-"""What the five scripts of the final assessment should return. This file gives them away.
+"""What the five scripts of the final assessment should return. Reading this spoils them.
 
-Each rank's `main` gets only its own shard, so no answer can do without the others.
+Each rank's `main` gets only its own shard of the data, so an answer has to communicate.
 """
 
 import itertools
@@ -17,11 +17,15 @@ from ddplab.course.example import classifier, trained_classifier
 from ddplab.course.exercises.kinds import Case, Draw, Measured, Solve, everywhere
 
 _FILE = "content of best.pt"
-Reference = Callable[[Sequence[Tensor], Sequence[Tensor]], Any]  # from all the ranks' shards
+# Computes the right result from all the ranks' pixels and labels.
+Reference = Callable[[Sequence[Tensor], Sequence[Tensor]], Any]
 
 
 def _mystery(reference: Reference, shares: Sequence[int], extra: int = 0) -> Solve:
-    """Each rank gets a share of the samples, and the first `extra` ranks one more."""
+    """An exercise with one case for each of the `shares`, which is the samples per rank.
+
+    The first `extra` ranks get one sample more.
+    """
 
     def cases(draw: Draw) -> Iterator[Case]:
         for share in shares:
@@ -60,7 +64,10 @@ def _steps(
 
 
 def _trained(model: nn.Module, losses: Iterator[Tensor]) -> tuple[Tensor, list[float]]:
-    """The weights and each step's loss. `losses` computes a loss only when it is asked for one."""
+    """Take an SGD step for each loss. Returns the final weights, and the losses.
+
+    `losses` is a generator, so each loss is computed with the weights of the step before.
+    """
     optimizer, seen = torch.optim.SGD(model.parameters(), lr=0.5), []
     for loss in losses:
         optimizer.zero_grad()
@@ -85,7 +92,7 @@ def _saved_steps(pixels: Sequence[Tensor], labels: Sequence[Tensor]) -> Measured
 
 def _with_the_file(script: Callable[..., Any], pixels: Tensor, labels: Tensor) -> Measured:
     result = script(pixels, labels)
-    dist.barrier()  # The file is whole after this.
+    dist.barrier()  # After this, whichever rank writes the file has finished.
     saved = torch.load("best.pt") if os.path.exists("best.pt") else None
     weights = saved and torch.cat([part.flatten() for part in saved.values()])
     return Measured({"result": result, _FILE: weights})

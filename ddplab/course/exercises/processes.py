@@ -31,8 +31,9 @@ _STARTED = "list of the processes' RANK/WORLD_SIZE"
 _LEFT = "number of processes that it left running"
 _FINISHED = "number of processes that ran to their end"
 _MET, _INHERITED = "met", "DDPLAB_CHECK"
-_PATIENCE = 3.0  # seconds that a stand-in waits for the others, or hangs
-# Stands in for a rank. It writes a .started file, waits for the others', and ends as its plan says.
+_PATIENCE = 3.0  # A dummy rank waits this many seconds for the other ranks, or hangs this long.
+# The script of a dummy rank. It writes a .started file, and waits until every rank has written one.
+# Then it ends in the way that its command line says.
 _STAND_IN = f"""
 import os, sys, time
 os.chdir(sys.argv[1])
@@ -106,7 +107,10 @@ def _waits_too_long(one: Attempt) -> bool:
 
 
 def _end_the_survivors(pids: list[int]) -> int:
-    """Kill those that still run, and count them. One that was just signalled gets time to exit."""
+    """Kill the processes that are still running, and return their number.
+
+    A process that has only just been signalled gets a moment to exit first.
+    """
     count, end = 0, time.monotonic() + 1
     for pid in pids:
         with contextlib.suppress(psutil.NoSuchProcess):

@@ -94,7 +94,10 @@ def _from_the_root(draw: Draw) -> Iterator[Case]:
 
 
 def _in_few_rounds(one: Attempt) -> str | None:
-    """A rank sends one message a round, from the round after it has got the tensor."""
+    """Complains unless the broadcast takes at most log₂(world size) rounds, rounded up.
+
+    A rank can send one message in each round, starting in the round after it got the tensor.
+    """
     if broken := _ONLY_MESSAGES(one):
         return broken
     size, sends = len(one.calls), _sends(one)

@@ -1,4 +1,4 @@
-"""Exercises on which rank has what. None of them needs communication."""
+"""Exercises on dividing data among the ranks. None of them needs communication."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -85,7 +85,7 @@ def _furthest_behind(case: Case) -> list[int]:
 
 
 def _samplers(draw: Draw) -> Iterator[Case]:
-    """These have no expected result, since `_deals_anew` accepts any valid shuffle."""
+    """These cases have no expected result, because `_deals_anew` accepts any valid shuffle."""
     for length, epochs in [(24, 2), (24, 3), (36, 1), (61, 5), (96, 12)]:
         yield everywhere([], samples=[length] * draw.size, epochs=[epochs] * draw.size)
 
@@ -96,7 +96,7 @@ def _with_sampler(answer: Callable[..., Any], samples: int, epochs: int) -> Any:
 
 
 def _deals(one: Attempt) -> list[list[list[int]]] | None:
-    """For each epoch and rank, its indices. None if that is not the form of the results."""
+    """The sample indices as `[epoch][rank]`, or None if the results do not have that form."""
     try:
         by_epoch = zip(*one.results, strict=True)
         deals = [[[int(index) for index in order] for order in deal] for deal in by_epoch]

@@ -41,7 +41,8 @@ def _fitted(pixels: Tensor, labels: Tensor, batch_size: int) -> Measured:
 
 
 def _datasets(draw: Draw) -> Iterator[Case]:
-    for share, batch in [(4, 2), (3, 1), (7, 3)]:  # for each rank
+    # one rank's number of samples, and its batch size
+    for share, batch in [(4, 2), (3, 1), (7, 3)]:
         pixels, labels = draw.digits(share * draw.size)
         expected = {SAMPLES: _EPOCHS * share} | _fitted(pixels, labels, batch * draw.size)
         yield everywhere(

@@ -55,7 +55,7 @@ def _trained_alone(batches: list[Tensor]) -> Measured:
 
 
 def _partly_frozen() -> nn.Module:
-    """With parameters at three depths, and one that is neither a weight nor a bias."""
+    """A model with a frozen layer, a nested layer, and a bare parameter of its own."""
     model = nn.ModuleDict({"first": _layer(), "frozen": _layer(), "last": nn.Sequential(_layer())})
     model["frozen"].requires_grad_(False)
     model.scale = nn.Parameter(torch.tensor(2.0))
@@ -158,7 +158,8 @@ def _sometimes_spoiled(draw: Draw) -> Iterator[Case]:
     yield case(3, *((rank, 1) for rank in draw.ranks))
     yield case(5, (0, 1), (1, 2))
     yield case(2, (0, 0), (1, 1))
-    yield case(2, (1, 0), by=(math.inf, math.inf))  # The layer makes inf − inf, a NaN, of these.
+    # From these inputs the layer computes inf − inf, which is NaN.
+    yield case(2, (1, 0), by=(math.inf, math.inf))
 
 
 EXERCISES = {

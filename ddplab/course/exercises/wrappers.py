@@ -121,7 +121,10 @@ def _mark_in_backward(layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
 
 
 def _waits_for_each(one: Attempt) -> str | None:
-    """Complains of a missing `wait()`. It is checked first: the weights then depend on timing."""
+    """Complains if a `wait()` is missing.
+
+    This is checked before the weights, because without the wait they depend on timing.
+    """
     started = [call.op for call in one.calls[0]].count("all_reduce")
     waits = one.results[0][_IN_BACKWARD] + one.results[0][_IN_FINISH]
     if waits < started:

@@ -1,4 +1,4 @@
-"""A lesson's files and processes, through interrupts and second runs."""
+"""A lesson leaves no files or processes behind, even if a cell is interrupted or run twice."""
 
 import contextlib
 from pathlib import Path
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 
 def processes(candidates, text):
-    """The ids of those that live and have this text in their command."""
+    """The ids of the live processes that have this text in their command line."""
     found = []
     for process in candidates:
         with contextlib.suppress(psutil.Error):
