@@ -64,7 +64,7 @@ def test_a_group_with_a_long_timeout_outlasts_the_default_group():
         assert p.on_rank_zero(lambda: time.sleep(seconds) or 7, slow_group) == 7
         with p.rank_zero_first(slow_group):
             time.sleep(seconds if rank == 0 else 0)
-        print("the slow_group group has waited", flush=True)
+        print("the slow group has waited", flush=True)
         p.on_rank_zero(lambda: time.sleep(600), jobs_own)
 
     run = ddplab.launch(slowly, 2, args=(1.5,), check=False)

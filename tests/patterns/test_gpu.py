@@ -1,4 +1,4 @@
-"""The patterns on a real GPU."""
+"""The patterns with CUDA tensors and CUDA-only groups."""
 
 import pytest
 import torch
