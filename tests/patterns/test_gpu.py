@@ -1,3 +1,5 @@
+"""The patterns with CUDA tensors and CUDA-only groups."""
+
 import pytest
 import torch
 
