@@ -1,4 +1,8 @@
-"""Running a job on N ranks and on one process, and telling where they part."""
+"""`ddplab.compare`: run a job on N ranks and on one process, and report where they first differ.
+
+This file checks the arguments, and makes and removes the comparison's temporary folders. The runs
+themselves are started by `_compare/driver.py`.
+"""
 
 import functools
 import os
@@ -12,7 +16,8 @@ from typing import Any
 from ddplab._api.launch import pass_on_an_interrupt, run_function
 from ddplab._api.run import Run, RunError, announce, report_of
 from ddplab._compare.backups import Backups, Listing
-from ddplab._compare.records import Part
+from ddplab._compare.plugin import ComparisonPlugin
+from ddplab._compare.records import RunConfig
 from ddplab._diagnose.rules.differs_from_one_process import NAME
 from ddplab._display import notebook
 from ddplab._launcher import system
@@ -20,7 +25,7 @@ from ddplab._launcher.job import Options
 from ddplab._trace import words
 from ddplab._trace.errors import InputError
 
-DISK = 2000.0  # MB
+DISK = 2000.0  # By default, the saved gradients and weights may take this many megabytes.
 
 
 def compare(
@@ -33,19 +38,19 @@ def compare(
     check: bool = True,
     **options: Any,
 ) -> Run:
-    """Run `fn(rank, *args)` on `world_size` ranks and on one process, and find where they part.
+    """Run `fn(rank, *args)` on `world_size` ranks and on one process, and find any difference.
 
-    It runs at least twice. `run.comparison` is "agrees", "differs" or "inconclusive".
-    After each run, what `fn` has done to files is undone.
+    `fn` runs at least twice. `run.comparison` is "agrees", "differs" or "inconclusive".
+    After each run, any changes that `fn` made to files are undone.
 
     Args:
         fn: As for `launch`. Its training steps, printed numbers and result are compared.
-        world_size: The number of ranks, from 2.
+        world_size: The number of ranks, which must be at least 2.
         args: Further arguments for `fn`.
         freeze_batchnorm: Have BatchNorm use its running statistics, in both runs.
-        disk: Megabytes of temporary files for the steps' gradients and weights.
+        disk: How many megabytes the steps' gradients and weights may take in temporary files.
         check: Raise RunError unless every rank returned.
-        **options: Other keywords of `launch`. Faults and a link apply to the ranks alone.
+        **options: Other keywords of `launch`. `faults` and `link` do not apply to the one process.
     """
     __tracebackhide__ = True
     in_notebook = notebook.shell() is not None
@@ -66,8 +71,13 @@ def compared(
     disk: float = DISK,
     result_of: Callable[[Any], object] = lambda result: result,
 ) -> Run:
-    """`result_of` takes the value to compare out of what rank 0 returned."""
-    from ddplab._compare.driver import Comparer  # It imports numpy.
+    """Compare a function, a notebook cell or a script. Returns the first run, with the verdict.
+
+    `launch` is `run_function`, `run_cell` or `run_script`, with the program already filled in.
+    `result_of` picks the value to compare out of what rank 0 returned.
+    """
+    # This import loads NumPy, which `import ddplab` should not have to wait for.
+    from ddplab._compare.driver import Launched, run_comparison
 
     if options.world_size < 2:
         raise InputError("A comparison with one process needs at least 2 ranks.")
@@ -75,22 +85,37 @@ def compared(
         raise InputError(f"disk must be a positive number of megabytes, not {disk!r}.")
     if NAME in options.ignore:
         raise InputError(f"A comparison that ignores {NAME} would say nothing.")
+    first_run: list[Run] = []
+
+    def launch_once(options: Options, plugin: ComparisonPlugin) -> Launched:
+        run = launch(options, plugins=[plugin], quiet=not plugin.config.is_capture)
+        if not first_run:
+            first_run.append(run)
+        return Launched(report_of(run), result_of(run.results[0]) if run.status == "ok" else None)
+
     listing = Listing(os.getcwd())
     with system.clean_up_before_dying():
         folder, backups = _temporary_folder("ddplab-"), Backups(_temporary_folder("ddplab-backup-"))
         try:
-            room = int(min(disk * 1e6, shutil.disk_usage(folder).free / 2))
-            size = options.world_size
-            part = Part(folder, backups, "ranks", "ranks", size, room, freeze_batchnorm)
-            (folder / "began").touch()
-            run = Comparer(launch, options, result_of).run(part)
+            config = RunConfig(
+                folder,
+                backups,
+                run_name="distributed",
+                capture_name="distributed",
+                distributed_world_size=options.world_size,
+                max_tape_bytes=int(min(disk * 1e6, shutil.disk_usage(folder).free / 2)),
+                freezes_batchnorm=freeze_batchnorm,
+            )
+            run_comparison(launch_once, options, config)
         finally:
             with system.signals_postponed():
                 shutil.rmtree(folder, ignore_errors=True)
-                remarks = _not_undone(backups.close(), listing.changes())
-                for remark in remarks:  # After a signal or an error, there will be no report.
-                    print(f"Warning: {remark}", file=sys.stderr)
-    report_of(run).notes += remarks
+                warnings = _warnings_about_files(backups.close(), listing.changes())
+                # Print these now, because after a signal or an error there will be no report.
+                for warning in warnings:
+                    print(f"Warning: {warning}", file=sys.stderr)
+    (run,) = first_run
+    report_of(run).notes += warnings
     return run
 
 
@@ -98,16 +123,17 @@ def _temporary_folder(prefix: str) -> Path:
     return Path(tempfile.mkdtemp(prefix=prefix, dir=os.environ.get("TMPDIR") or None)).resolve()
 
 
-def _not_undone(failed: dict[str, Path | None], changed: list[str]) -> list[str]:
-    remarks = [
+def _warnings_about_files(failed: dict[str, Path | None], changed: list[str]) -> list[str]:
+    """Name the files that could not be restored, and those that changed without a backup."""
+    warnings = [
         f"ddplab could not restore {path}. Its original is kept as {backup}."
         for path, backup in sorted(failed.items())
         if backup
     ]
     if others := sorted(path for path in {*failed, *changed} if not failed.get(path)):
         names = words.first_few([os.path.relpath(path) for path in others], 10)
-        remarks.append(
+        warnings.append(
             f"ddplab could not undo what happened to {names} during the comparison. It cannot "
             "undo what compiled code or another program writes."
         )
-    return remarks
+    return warnings

@@ -1,9 +1,19 @@
-"""Does a job on N ranks compute what it does on one process?
+"""Checks whether a job computes the same on N ranks as it does on one process.
 
-Two runs left to themselves drift apart by rounding alone. So the N ranks *lead*: they write each
-step's gradients and weights to a tape. One process then *follows*: it compares its own with the
-tape's, and takes those over. Each step is thus judged alone, and evaluation runs on equal weights.
+The job runs at least twice. The *distributed run* uses N ranks. The *reference run* uses one
+process, whose batch holds the samples of all N ranks.
 
-`watch` runs inside the ranks of both, and leaves an `Account`. `judge` reads the accounts.
-Throughout, "theirs" is the N ranks' value, and "ours" is that of the one process.
+Two independent training runs drift apart, because rounding errors grow with every step. So the
+distributed run *captures* each step's gradients and weights in files that we call the *tape*. The
+reference run then *replays* the tape: at each step, it measures how far its gradients and weights
+are from the tape's, and overwrites them with the tape's. Every step thus starts from equal weights
+in both runs, and so does every evaluation.
+
+    driver.py       starts every run. Read this file first.
+    records.py      what a run is told (`RunConfig`), and what each rank reports (`RankRecord`)
+    plugin.py       hands the `RunConfig` to the ranks, through the launcher
+    capture/        the hooks that run inside each process, in both runs
+    verdict/        turns the records of finished runs into "agrees", "differs" or "inconclusive"
+    backups.py      undoes what each run did to the user's files
+    differences.py  compares two return values. `sweep`, `testing` and the course use it too.
 """

@@ -3,7 +3,7 @@
 A comparison runs the job several times. Suppose that the job saves `last.pt`, and resumes from it
 if it exists. The first run would replace the user's real checkpoint, and the second run would then
 start from other weights than the first. So before a rank changes a path, it saves what is there
-(`watch/files.py` decides when). After each run, everything is put back.
+(`capture/files.py` decides when). After each run, everything is put back.
 
 Each path has one entry in the backup folder:
 
@@ -30,13 +30,13 @@ from pathlib import Path
 
 import msgspec
 
-# The scan for changes that no rank reported must stay quick beside a dataset of a million files.
-_MOST_IN_A_FOLDER, _MOST_IN_ALL = 2_000, 50_000
+# `Listing` stops at these limits, so that it stays quick next to a dataset of a million files.
+_MAX_FILES_IN_A_FOLDER, _MAX_FILES = 2_000, 50_000
 
 
 class _Entry(msgspec.Struct):
     path: bytes
-    time: int  # when the entry was made
+    time: int  # The backup was made at this time, in nanoseconds.
     inode: int = 0
     owner: tuple[int, int] = (-1, -1)
 
@@ -46,7 +46,10 @@ class Backups:
     folder: Path
 
     def save(self, path: str) -> None:
-        """Note what is at this path, unless that was done before. Its parents must not be links."""
+        """Back up whatever is at this path, unless it has a backup already.
+
+        The caller must have resolved any symbolic links among the path's parent folders.
+        """
         name = self.folder / hashlib.sha256(os.fsencode(path)).hexdigest()
         if name.exists():
             return
@@ -61,7 +64,7 @@ class Backups:
             (draft / "entry.json").write_bytes(msgspec.json.encode(entry))
             draft.rename(name)
         except OSError as error:
-            if not name.exists():  # If it does exist, another rank was quicker.
+            if not name.exists():  # If the entry exists, another rank made the backup first.
                 raise OSError(
                     f"ddplab stopped the job from changing {path}, because it could not make a "
                     f"backup in {self.folder.parent} first: {error.strerror}. If that disk is "
@@ -72,10 +75,10 @@ class Backups:
                 shutil.rmtree(draft, ignore_errors=True)
 
     def restore(self) -> dict[str, Path | None]:
-        """Put everything back. Call it only when no rank is alive.
+        """Put every path back as it was. Call this only when no rank is alive.
 
-        Returns the paths for which that failed, each with its backup if it has one. Those entries
-        stay, so that nothing is lost and a later call can try again.
+        Returns the paths that could not be restored, each with its backup if it has one. Their
+        entries are kept, so that nothing is lost and a later call can try again.
         """
         entries = {
             file.with_name("saved"): msgspec.json.decode(file.read_bytes(), type=_Entry)
@@ -84,7 +87,8 @@ class Backups:
         }
         by_depth = sorted(entries, key=lambda saved: len(entries[saved].path))
         folders = [saved for saved in by_depth if _is_folder(saved)]
-        # Two names may be hard links to one file. The earliest copy is the original, and goes last.
+        # Two paths may be hard links to one file. Only the earlier of their backups is sure to hold
+        # the original content, so the earliest backup is restored last.
         files = sorted(entries.keys() - folders, key=lambda saved: -entries[saved].time)
         failed = set()
         for step, order in [
@@ -114,13 +118,14 @@ def _clear(entry: _Entry, saved: Path) -> None:
     """Remove what the job made at this path. A folder is removed only if it is empty by now."""
     path = os.fsdecode(entry.path)
     now, before = _status(path), _status(saved)
-    if now is None or _has_a_link_above(path) or (before is None and is_a_download_cache(path)):
+    if now is None or _has_a_link_above(path) or (before is None and _is_a_download_cache(path)):
         return
     if stat.S_ISDIR(now.st_mode):
         if not _is_folder(saved):
             os.rmdir(path)
         return
-    # The original file is repaired in place, so that its other names and open handles stay valid.
+    # If this is still the original file, keep it, and let `_put_back` overwrite its content. Hard
+    # links to the file and open handles then stay valid.
     is_original = before and stat.S_ISREG(now.st_mode) and stat.S_ISREG(before.st_mode)
     if not (is_original and now.st_ino == entry.inode):
         os.unlink(path)
@@ -140,7 +145,10 @@ def _put_back(entry: _Entry, saved: Path) -> None:
 
 
 def _reset_attributes(entry: _Entry, saved: Path) -> None:
-    """Only the owner may set these, and a job may also write to other people's files."""
+    """Restore a path's permissions, timestamps and owner, as far as we are allowed to.
+
+    A job can write to a file that belongs to someone else, but only the owner may set these.
+    """
     if (before := _status(saved)) is None:
         return
     now = os.lstat(entry.path)
@@ -167,7 +175,7 @@ def _status(path: str | Path) -> os.stat_result | None:
 
 
 def _can_be_copied(found: os.stat_result) -> bool:
-    """Devices, pipes and sockets cannot."""
+    """True for files, folders and symbolic links, and False for devices, pipes and sockets."""
     return stat.S_IFMT(found.st_mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
 
 
@@ -180,7 +188,7 @@ def _has_a_link_above(path: str) -> bool:
 
 
 def download_caches() -> list[Path]:
-    """New files in these folders stay, or each run would download the same models again."""
+    """Folders in which new files are kept, so that each run need not download a model again."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     hugging_face = Path(os.environ.get("HF_HOME") or home / "huggingface")
     folders = [
@@ -193,26 +201,27 @@ def download_caches() -> list[Path]:
     return [Path(os.path.realpath(os.path.expanduser(folder))) for folder in folders]
 
 
-def is_a_download_cache(path: str) -> bool:
-    """The folders above a cache count too, since they must stay if the cache does."""
+def _is_a_download_cache(path: str) -> bool:
+    """Whether the path is in a download cache, or is a folder that contains such a cache."""
     return any(Path(path).is_relative_to(c) or c.is_relative_to(path) for c in download_caches())
 
 
 class Listing:
-    """The sizes and times of the files in a folder, to notice changes that have no backup.
+    """A snapshot of the sizes and modification times of the files under a folder.
 
-    Compiled code and other programs can write files without Python's knowledge.
+    Compiled code and other programs can write files without Python's knowledge, so those files
+    get no backup. A listing lets us at least tell the user about such changes.
     """
 
     def __init__(self, top: str) -> None:
         self._folders: dict[str, dict[str, object]] = {}
         waiting, count = [top], 0
-        for folder in waiting:  # The list grows, so the nearest folders come first.
-            if count > _MOST_IN_ALL:
+        for folder in waiting:  # Subfolders are appended, so this goes level by level.
+            if count > _MAX_FILES:
                 break
             found = _list(folder)
             count += len(found)
-            if len(found) < _MOST_IN_A_FOLDER:
+            if len(found) < _MAX_FILES_IN_A_FOLDER:
                 self._folders[folder] = found
                 waiting += [path for path, what in found.items() if what == "folder"]
 
@@ -221,15 +230,18 @@ class Listing:
         changed = set()
         for folder, before in self._folders.items():
             changed |= {path for path, _ in before.items() ^ _list(folder).items()}
-        return sorted(path for path in changed if not is_a_download_cache(path))
+        return sorted(path for path in changed if not _is_a_download_cache(path))
 
 
 def _list(folder: str) -> dict[str, object]:
-    """Hidden files and notebooks are left out, because editors and Jupyter keep saving those."""
+    """For each file in a folder, its size and modification time. A subfolder gets "folder".
+
+    Hidden files and notebooks are left out, because editors and Jupyter keep saving those.
+    """
     found: dict[str, object] = {}
     with contextlib.suppress(OSError), os.scandir(folder) as entries:
         names = (e for e in entries if not e.name.startswith((".", "__pycache__")))
-        for entry in itertools.islice(names, _MOST_IN_A_FOLDER):
+        for entry in itertools.islice(names, _MAX_FILES_IN_A_FOLDER):
             with contextlib.suppress(OSError):
                 status = entry.stat(follow_symlinks=False)
                 if stat.S_ISDIR(status.st_mode):
@@ -240,5 +252,5 @@ def _list(folder: str) -> dict[str, object]:
 
 
 def _is_our_output(status: os.stat_result) -> bool:
-    """As in `ddplab compare train.py > report.txt`."""
+    """Whether ddplab's own output goes to this file, as in `ddplab compare train.py > log.txt`."""
     return any(os.path.samestat(status, os.fstat(stream)) for stream in (1, 2))

@@ -1,4 +1,15 @@
-"""How one result differs from another, part by part."""
+"""Finds the differences between two results, which may be tensors nested in other objects.
+
+    >>> list(differences({"acc": [0.5, 0.7]}, {"acc": [0.5, 0.9]}, ROUNDING))
+    ["result['acc'][1] is 0.7, not 0.9"]
+
+`torch.allclose` is not enough here, for two reasons. A report should name the element that is
+wrong. And no single tolerance suits both a count, which must be exact, and a gradient, whose
+elements near zero are mostly rounding error.
+
+`compare`, `sweep`, `ddplab.testing` and the course all use this module. Each passes the `Tolerance`
+that suits its purpose.
+"""
 
 import dataclasses
 import math
@@ -10,11 +21,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_NAMED = (type, FunctionType, ModuleType)  # compared by identity, not by their attributes
+_COMPARED_BY_IDENTITY = (type, FunctionType, ModuleType)
 _NUMBERS = (np.ndarray, np.number, np.bool_, int, float, complex)
 _FLOAT32_EPSILON = float(np.finfo(np.float32).eps)
-_FEW = 16  # So few elements may be unrelated statistics that were packed into one tensor.
-_ALWAYS_SMALL = 3e-4  # So much noise is plausible beside a large element, whatever the rest are.
+# A tensor with at most this many elements may hold unrelated statistics, such as a sum and a count.
+_FEW_ELEMENTS = 16
+# A very large element may always explain this much rounding error in the tensor's other elements.
+_PLAUSIBLE_NOISE = 3e-4
 
 
 class Tolerance(NamedTuple):
@@ -22,16 +35,18 @@ class Tolerance(NamedTuple):
 
     rtol: float
     atol: float
-    # Also allow for the rounding of the dtype, and for sums whose terms cancel: see `_noise`.
+    # Also allow for the rounding of the dtype, and for sums whose terms cancel. See `_noise`.
     allows_for_rounding: bool = False
-    # Use `AFTER_TRAINING` instead for float32 and coarser dtypes.
+    # Use `AFTER_TRAINING` instead of this tolerance for float32 and coarser dtypes.
     follows_dtype: bool = False
-    # Take a whole number in a float for a count, so that 50001.0 differs from 50000.0.
+    # If two floats are both whole numbers, treat them as counts, so 50001.0 differs from 50000.0.
     counts_are_exact: bool = True
 
 
 EXACT = Tolerance(0, 0)
+# This suits the same calculation done in another order, such as a sum over 3 ranks and not 1.
 ROUNDING = Tolerance(1e-5, 1e-6, allows_for_rounding=True)
+# This is looser, because rounding errors grow over a few steps of training.
 AFTER_TRAINING = Tolerance(1e-4, 1e-6, allows_for_rounding=True)
 
 
@@ -40,45 +55,61 @@ def differences(
     expected: Any,
     tolerance: Tolerance,
     path: str = "result",
-    within: tuple[int, ...] = (),
+    ancestors: tuple[int, ...] = (),
 ) -> Iterator[str]:
-    """Whole numbers must be equal, and NaN equals NaN. Raises where `==` has no plain answer."""
-    if got is expected or id(got) in within:  # Objects may refer to each other.
+    """Yield a phrase for each part of `got` that differs from the same part of `expected`.
+
+    Integers must be equal, and NaN equals NaN. Objects of unknown types are compared with `==`, and
+    any error from that comparison reaches the caller.
+    """
+    if got is expected or id(got) in ancestors:  # The second test ends a cycle of references.
         return
     if _is_numeric(got) and _is_numeric(expected):
-        yield from _numeric(got, expected, tolerance, path)
+        yield from _numeric_differences(got, expected, tolerance, path)
         return
-    mine, theirs = _parts(got), _parts(expected)
+    got_parts, expected_parts = _parts(got), _parts(expected)
     if _is_sequence(got) and _is_sequence(expected) and len(got) != len(expected):
         yield f"{path} has length {len(got)}, not {len(expected)}"
-    elif mine is not None and theirs is not None and _sort(got) is _sort(expected):
-        for key in {**theirs, **mine}:
-            way = _path(path, got, key)
-            if key in mine and key in theirs:
-                yield from differences(mine[key], theirs[key], tolerance, way, (*within, id(got)))
+    elif (
+        got_parts is not None
+        and expected_parts is not None
+        and _container_kind(got) is _container_kind(expected)
+    ):
+        for key in {**expected_parts, **got_parts}:
+            inner_path = _path(path, got, key)
+            if key in got_parts and key in expected_parts:
+                yield from differences(
+                    got_parts[key],
+                    expected_parts[key],
+                    tolerance,
+                    inner_path,
+                    (*ancestors, id(got)),
+                )
             else:
-                yield f"{way} is {'extra' if key in mine else 'missing'}"
-    elif _is_numeric(got) or _is_numeric(expected) or mine or theirs or got != expected:
+                yield f"{inner_path} is {'extra' if key in got_parts else 'missing'}"
+    elif (
+        _is_numeric(got) or _is_numeric(expected) or got_parts or expected_parts or got != expected
+    ):
         yield f"{path} is {reprlib.repr(got)}, not {reprlib.repr(expected)}"
 
 
 def leaves(
-    value: Any, path: str = "result", within: tuple[int, ...] = ()
+    value: Any, path: str = "result", ancestors: tuple[int, ...] = ()
 ) -> Iterator[tuple[str, Any]]:
-    """The numbers, tensors and other values that it consists of, each with its path."""
+    """Take a result apart into its numbers, tensors and other values, each with its path."""
     parts = None if _is_numeric(value) else _parts(value)
     if parts is None:
         if value is not None:
             yield path, value
-    elif id(value) not in within:
+    elif id(value) not in ancestors:
         if _is_sequence(value):
             yield f"length of {path}", len(value)
         for key, part in parts.items():
-            yield from leaves(part, _path(path, value, key), (*within, id(value)))
+            yield from leaves(part, _path(path, value, key), (*ancestors, id(value)))
 
 
 def _path(path: str, value: object, key: object) -> str:
-    return f"{path}[{key!r}]" if _sort(value) in (dict, list) else f"{path}.{key}"
+    return f"{path}[{key!r}]" if _container_kind(value) in (dict, list) else f"{path}.{key}"
 
 
 def _is_tensor(value: object) -> bool:
@@ -94,24 +125,24 @@ def _is_sequence(value: object) -> bool:
     return isinstance(value, list | tuple)
 
 
-def _sort(value: object) -> type:
-    """Values of one sort are compared part by part. A list may equal a tuple."""
+def _container_kind(value: object) -> type:
+    """Only containers of the same kind are compared item by item. A tuple counts as a list."""
     if isinstance(value, Mapping):
         return dict
     return list if _is_sequence(value) else type(value)
 
 
 def _parts(value: Any) -> Mapping[Any, Any] | None:
-    """What a value consists of, by key, index or name. None if its own `==` decides."""
+    """A value's items or attributes, by key. Returns None for a value to compare with `==`."""
     if isinstance(value, Mapping):
         return value
     if _is_sequence(value):
         return dict(enumerate(value))
-    if hasattr(type(value), "state_dict"):  # a model or an optimizer
+    if hasattr(type(value), "state_dict"):  # Models and optimizers have this method.
         return dict(value.state_dict())
     is_record = dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace)
     kind: Any = type(value)
-    has_no_equality = kind.__eq__ is object.__eq__ and not isinstance(value, _NAMED)
+    has_no_equality = kind.__eq__ is object.__eq__ and not isinstance(value, _COMPARED_BY_IDENTITY)
     return getattr(value, "__dict__", None) if is_record or has_no_equality else None
 
 
@@ -122,7 +153,7 @@ def _array(value: Any) -> Any:
 
 
 def _epsilon(value: Any) -> float:
-    """The relative distance between neighbouring numbers of its dtype, or 0 for integers.
+    """The relative distance between neighbouring numbers in the value's dtype, or 0 for integers.
 
     A Python float counts as a float32 if a float32 holds it exactly, as it does after `.item()`.
     """
@@ -145,17 +176,19 @@ def _noise(sizes: Any, rtol: float, epsilon: float) -> float:
     """
     if not len(sizes):
         return 0.0
-    typical = float(np.quantile(sizes, 0.9 if len(sizes) > _FEW else 0.5, method="lower"))
-    at_most = max(math.sqrt(epsilon) * typical, _ALWAYS_SMALL)
+    typical = float(np.quantile(sizes, 0.9 if len(sizes) > _FEW_ELEMENTS else 0.5, method="lower"))
+    at_most = max(math.sqrt(epsilon) * typical, _PLAUSIBLE_NOISE)
     from_sums = min(4 * epsilon * float(sizes.max()), at_most)
-    from_training = rtol * min(typical, 1)  # Training moves small weights as far as typical ones.
+    # After training, a weight near zero carries as large an error as a weight of typical size.
+    from_training = rtol * min(typical, 1)
     return from_sums + from_training
 
 
 def _are_close(got: Any, expected: Any, tolerance: Tolerance, epsilon: float) -> Any:
     """For each element, whether the two floats agree."""
     rtol, noise, sizes = tolerance.rtol, 0.0, np.abs(expected)
-    # A float32 counts in ones up to 2 / epsilon, which is 2**24. Half precision is unfit to count.
+    # A float holds every whole number up to 2 / epsilon, which is 2**24 for a float32. In half
+    # precision that limit is so low that we never take a value for a count.
     highest_count = 2 / epsilon if epsilon <= _FLOAT32_EPSILON else 0
     is_count = (got == got.round()) & (expected == expected.round()) & (sizes <= highest_count)
     measured = sizes[np.isfinite(sizes) & ~is_count]
@@ -163,13 +196,13 @@ def _are_close(got: Any, expected: Any, tolerance: Tolerance, epsilon: float) ->
         rtol, noise = max(rtol, 2 * epsilon), _noise(measured, rtol, epsilon)
     close = np.isclose(got, expected, rtol, tolerance.atol + noise, equal_nan=True)
     # In a gradient with very large elements, some are whole numbers merely by rounding.
-    is_whole_by_rounding = noise >= 0.5 and len(measured) > _FEW
+    is_whole_by_rounding = noise >= 0.5 and len(measured) > _FEW_ELEMENTS
     if tolerance.counts_are_exact and not is_whole_by_rounding:
         return np.where(is_count, got == expected, close)
     return close
 
 
-def _numeric(first: Any, second: Any, tolerance: Tolerance, path: str) -> Iterator[str]:
+def _numeric_differences(first: Any, second: Any, tolerance: Tolerance, path: str) -> Iterator[str]:
     got, expected = _array(first), _array(second)
     if got.shape != expected.shape:
         yield f"{path} has shape {list(got.shape)}, not {list(expected.shape)}"

@@ -1,4 +1,10 @@
-"""What a run of a comparison is told, and what each of its ranks reports. No torch is needed."""
+"""The data that passes between the driver and the processes of a comparison.
+
+The driver gives each run a `RunConfig`. When a rank ends, it pickles a `RankRecord` into the
+comparison's temporary folder, and the verdict is worked out from those records.
+
+This module does not import torch, because the verdict and the launcher's agent must work without.
+"""
 
 from array import array
 from dataclasses import dataclass, field
@@ -9,178 +15,262 @@ from ddplab._compare.backups import Backups
 from ddplab._trace.events import Stack
 
 Precision = Literal["float64", "float32", "float16", "bfloat16"]
-COARSER: tuple[Precision, ...] = ("float64", "float32", "float16", "bfloat16")
-LoaderKey = tuple[int, int]  # the n-th dataset, and the n-th line that made a loader for it
-Batches = list[list[int]]
-SEED = 1_234_000  # for jobs that set none
+FINE_TO_COARSE: tuple[Precision, ...] = ("float64", "float32", "float16", "bfloat16")
+# Identifies a DataLoader across runs. (1, 0) means the second dataset that was given to any loader,
+# and the first line of the job that made a loader for that dataset.
+LoaderKey = tuple[int, int]
+Batches = list[list[int]]  # Each inner list holds the dataset indices of one batch.
+
+
+# What a run is told
 
 
 @dataclass
 class Epoch:
     """One pass through a DataLoader."""
 
-    length: int | None  # of the dataset. None for a stream, whose batches hold no real indices.
+    # This is None if the batches hold no real indices, as for an IterableDataset.
+    dataset_length: int | None
     batches: Batches = field(default_factory=list)
-    is_whole: bool = False
-    has_trained: bool = False
+    is_complete: bool = False  # The job drew all of the epoch's batches, and all were recorded.
+    was_trained_on: bool = False  # A backward pass followed one of the epoch's batches.
 
 
 @dataclass
-class Deal:
-    """How the N ranks together went through a loader, for one process to do likewise."""
+class BatchPlan:
+    """The batches that all ranks together drew from a DataLoader, for the reference run to repeat.
 
-    batch_size: int | None  # of all ranks together. None if they did not share the work.
+    If rank 0 drew the indices [0, 2] and rank 1 drew [1, 3], the plan's batch is [0, 1, 2, 3].
+    """
+
+    global_batch_size: int | None  # This is None if all ranks drew the same batches.
     epochs: list[Epoch]
 
 
 @dataclass
-class Clocks:
-    """The user's clocks run slowly, and at some steps they leap ahead each time they are read."""
+class DistortedClocks:
+    """Makes `time.time()` and similar clocks run slowly for the user's code, and jump ahead.
 
-    leap: float = 0.0  # seconds
-    steps: frozenset[int] = frozenset()  # the numbers of optimizer steps taken by then
+    While the number of optimizer steps taken so far is in `jump_at_steps`, the clocks jump ahead
+    by `jump_seconds` each time that they are read.
+    """
+
+    jump_seconds: float = 0.0
+    jump_at_steps: frozenset[int] = frozenset()
 
 
 @dataclass
 class Rerun:
-    """What to change in another run of one process, to learn which numbers depend on it."""
+    """What to change when the reference run is repeated, to learn which numbers depend on it."""
 
-    scrambled: frozenset[int] = frozenset()  # forward passes whose results get noise
-    redraws: bool = False  # other random numbers are drawn in and after training
-    clocks: Clocks | None = None
-    nudges: bool = False  # Steps that are not on the tape add a rounding error to the weights.
-    takes_buffers: bool = False  # It copies rank 0's buffers from the tape too.
-    until: int | None = None  # It exits once it has taken more optimizer steps than this.
+    # Noise is added to the layers' outputs in the forward passes that have these numbers.
+    noisy_forwards: frozenset[int] = frozenset()
+    # Extra random numbers are drawn during training, so that the job gets different ones later.
+    shifts_random_state: bool = False
+    clocks: DistortedClocks | None = None
+    # After each step that is not on the tape, a rounding error is added to the weights.
+    adds_rounding_error: bool = False
+    # After each step, the model's buffers are overwritten with rank 0's buffers from the tape.
+    copies_buffers: bool = False
+    # To save time, the process exits once it has taken more optimizer steps than this.
+    stop_after: int | None = None
 
 
 @dataclass
-class Part:
-    """A run's part in a comparison."""
+class RunConfig:
+    """Tells the processes of one run what to do for the comparison."""
 
-    folder: Path
+    folder: Path  # All runs of the comparison share this temporary folder.
     backups: Backups
-    name: str  # of this run
-    tape: str  # the name of the run that leads
-    leaders: int  # its world size
-    room: int  # bytes for the tape
+    run_name: str
+    capture_name: str  # This is the `run_name` of the distributed run, which writes the tape.
+    distributed_world_size: int
+    max_tape_bytes: int
     freezes_batchnorm: bool = False
-    has_one_seed: bool = False
-    is_rehearsal: bool = False  # of a GPU job, on the CPU
-    deals: dict[LoaderKey, Deal] = field(default_factory=dict)
-    pieces: int = 1  # One process cuts each global training batch into this many batches.
+    has_one_seed: bool = False  # All ranks start from the same random seed.
+    is_rehearsal: bool = False  # The job was written for GPUs, and runs on simulated ones.
+    batch_plans: dict[LoaderKey, BatchPlan] = field(default_factory=dict)
+    # The reference run cuts each global training batch into this many smaller batches.
+    micro_batches: int = 1
     rerun: Rerun = field(default_factory=Rerun)
 
     @property
-    def leads(self) -> bool:
-        return self.name == self.tape
+    def is_capture(self) -> bool:
+        """True in the distributed run, and False in a reference run, which replays the tape."""
+        return self.run_name == self.capture_name
 
-    def account(self, rank: int) -> Path:
-        return self.folder / f"{self.name}.{rank}.account"
+    def record_path(self, rank: int) -> Path:
+        return self.folder / f"{self.run_name}.{rank}.record"
+
+    @property
+    def comparison_start_path(self) -> Path:
+        """An empty file, whose modification time tells when the whole comparison began."""
+        return self.folder / "began"
+
+    @property
+    def run_start_path(self) -> Path:
+        """An empty file, whose modification time tells when this run began."""
+        return self.folder / f"{self.run_name}.began"
+
+
+# What a rank reports
 
 
 @dataclass
-class Inputs:
-    """Checksums of what went into the model for one step, on one rank."""
+class ModelInputs:
+    """Checksums of the tensors that one rank fed to its model in one step."""
 
-    rows: "array[int]" = field(default_factory=lambda: array("I"))  # one for each sample
-    total: int = 0  # a sum over the elements, so their order and layout do not count
-    size: int = 0  # elements
-    edges: set[int] = field(default_factory=set)  # the terms of that sum that may be padding
-    is_data: bool = True  # False for activations from an earlier pipeline stage
-    stack: Stack = ()
-    draws: bool = False  # Random numbers were drawn between the forward and the backward pass.
-    batchnorm: Stack | None = None  # where BatchNorm first used a batch's statistics
+    # There is one checksum for each sample, that is, for each row of the batch.
+    samples: "array[int]" = field(default_factory=lambda: array("I"))
+    # Each element of the first input tensor is hashed, and the hashes are added up. This sum does
+    # not depend on how the elements are ordered, or on how they are divided among the ranks.
+    hash_sum: int = 0
+    element_count: int = 0
+    # These are the hashes of the commonest values at the ends of rows, where padding would be.
+    padding_hashes: set[int] = field(default_factory=set)
+    is_data: bool = True  # This is False for activations that come from an earlier pipeline stage.
+    stack: Stack = ()  # The job called its model here.
+    # Random numbers were drawn between the start of the forward pass and the backward pass.
+    drew_random_numbers: bool = False
+    # If BatchNorm normalised with the statistics of this batch, it first did so here.
+    batchnorm_stack: Stack | None = None
 
 
 @dataclass
-class Gaps:
-    """How one process's step differed from the tape's."""
+class StepDifference:
+    """How one optimizer step of the reference run differed from the same step on the tape.
 
-    theirs: float  # the gradients' norms
-    ours: float
-    gradients: dict[str, float]  # the norm of the difference, for the parameters with the largest
-    gradient: float  # and for all together
-    differing: int  # how many parameters differ by at least 1 % of `gradient`
-    ratio: float | None  # theirs to ours, if it is one constant
-    backward_ratio: float | None  # of the norms when backward() ended, before any clipping
-    backward_gap: float  # between each parameter's norms then, relative to the whole
-    is_edited: bool  # The norm changed between backward() and the step, in either run.
-    changed_before: list[str]  # parameters that already differed
-    missing: list[str]  # parameters whose gradient is zero on the tape alone
-    updates: dict[str, float] = field(default_factory=dict)  # relative to the update, where wrong
-    settings: dict[str, tuple[float, float]] = field(default_factory=dict)  # theirs, ours
+    A "gap" is the norm of a difference. "The gradient" means the gradients of all the optimizer's
+    parameters, taken as one long vector.
+    """
+
+    distributed_norm: float
+    reference_norm: float
+    gradient_gap: float
+    # These few parameters have the largest gaps between their gradients. The largest comes first.
+    worst_parameters: list[str]
+    # This many parameters have a gap of at least 1 % of `gradient_gap`.
+    differing_count: int
+    # If the distributed gradient is a multiple of the reference gradient, this is the factor.
+    ratio: float | None
+    # The next two fields describe the gradients as backward() left them, before any clipping. The
+    # tape has only each parameter's norm from that moment, so only norms are compared.
+    backward_ratio: float | None
+    relative_backward_gap: float
+    # In either run, the gradient's norm changed between backward() and optimizer.step().
+    was_edited: bool
+    # These parameters already had different values before the step.
+    changed_before: list[str]
+    # These parameters have a gradient of zero in the distributed run, but not in the reference run.
+    missing_gradients: list[str]
+    # These parameters were updated differently. Each gap is relative to the size of the update.
+    update_gaps: dict[str, float] = field(default_factory=dict)
+    # The optimizer settings that differ, as in {"lr": (distributed value, reference value)}.
+    settings: dict[str, tuple[float, float]] = field(default_factory=dict)
+    # These buffers differ from rank 0's buffers after the step.
     buffers: list[str] = field(default_factory=list)
 
 
 @dataclass
-class Step:
-    number: int  # from 1. Optimizers that step in a row share one.
+class StepRecord:
+    """One call of optimizer.step()."""
+
+    # Steps count from 1. Optimizers that step after the same backward pass share one number.
+    number: int
     stack: Stack
-    backward: Stack
-    inputs: Inputs
-    weights: float | None  # a few parameters' sum of squares after the step. None if sharded.
-    gaps: Gaps | None = None
+    backward_stack: Stack
+    inputs: ModelInputs
+    # The sum of squares of a few parameters after the step shows whether all ranks have the same
+    # weights. It is None if those parameters are sharded.
+    weight_squares: float | None
+    difference: StepDifference | None = None  # Only a step that replayed the tape has this.
 
 
 @dataclass
-class Coverage:
-    """The ranks' epoch did not hold the samples of one process's."""
+class EpochMismatch:
+    """In one epoch, the ranks together drew other samples than the reference run's sampler did."""
 
-    steps: int  # optimizer steps before that epoch
+    steps_before: int  # This many optimizer steps were taken before that epoch.
     stack: Stack
-    theirs: int  # samples
-    ours: int
-    again: list[int]  # indices that the ranks drew too often
-    never: list[int]  # indices that only one process drew
+    distributed_samples: int
+    reference_samples: int
+    repeated: list[int]  # The ranks drew these dataset indices too often.
+    missed: list[int]  # Only the reference run drew these dataset indices.
 
 
 @dataclass
-class Printed:
-    """A line of output, and what had happened since the last optimizer step."""
+class PrintedLine:
+    """A line that the job printed, and what the job had done by then."""
 
     text: str
     stack: Stack
+    # The next three fields count from the start of the job.
     steps: int
-    forwards: int  # since the start
+    forwards: int
     backwards: int
+    # Since the last optimizer step, a model was called without a backward pass through it.
     has_evaluated: bool = False
-    reductions: int | None = None  # a checksum of the results of the program's own calls
-    reduced: tuple[float, ...] = ()  # the latest values of small reductions, in any step so far
+    # This is a checksum of the results of all reductions and gathers since the last optimizer step,
+    # or None if there were none. DDP's averaging of the gradients does not count.
+    reductions_checksum: int | None = None
+    # These are the latest values that reductions of small tensors returned, in any step so far.
+    reduced_values: tuple[float, ...] = ()
 
 
 @dataclass
-class Account:
-    """What one rank saw."""
+class RankRecord:
+    """Everything that the hooks observed in one process of one run."""
 
-    steps: list[Step] = field(default_factory=list)  # the first ones
-    count: int = 0  # of all optimizer steps
-    iterations: int = 0  # the last step's number
-    losses: "array[float]" = field(default_factory=lambda: array("d"))  # of each backward pass
-    trained: set[int] = field(default_factory=set)  # forward passes, by number
-    evaluated: "array[int]" = field(default_factory=lambda: array("I"))  # checksums of samples
-    precision: Precision = "float64"
-    printed: list[Printed] = field(default_factory=list)
-    ending: Printed | None = None  # an empty line at the end, which stands for the return value
-    lines_left_out: int = 0
+    # Training
+    steps: list[StepRecord] = field(default_factory=list)  # A very long job keeps its first steps.
+    step_calls: int = 0  # This counts all calls of optimizer.step(), even beyond `steps`.
+    last_step_number: int = 0  # With several optimizers, this is less than `step_calls`.
+    # There is one loss for each backward pass. It is NaN if the loss was not a scalar.
+    losses: "array[float]" = field(default_factory=lambda: array("d"))
+    # The job divided its first loss by these Python numbers, as in `loss.sum() / 32`.
+    loss_divisors: set[float] = field(default_factory=set)
+    # A backward pass went through the forward passes that have these numbers.
+    trained_forwards: set[int] = field(default_factory=set)
+    precision: Precision = "float64"  # This is the coarsest floating-point dtype that was seen.
+    has_changing_buffers: bool = False
+    has_loaded_weights: bool = False  # The job has called load_state_dict() on a module.
+    # If two ranks initialised their shards of a parameter with the same values, this holds the
+    # parameter's shape, and the place where the optimizer was made.
+    identical_shards: tuple[tuple[int, ...], Stack] | None = None
+    # A sample of the last weights, if training went on beyond the tape. It measures the drift.
+    final_weights: list[float] = field(default_factory=list)
+
+    # Data
+    # For each DataLoader, this holds the place where it was made, and its epochs.
     loaders: dict[LoaderKey, tuple[Stack, list[Epoch]]] = field(default_factory=dict)
-    coverage: Coverage | None = None
-    adjusted: list[str] = field(default_factory=list)  # each completes "ddplab ..."
-    scale: float = 1  # by which a training batch was enlarged
-    own_batch: int = 0  # its size before that
-    divisors: set[float] = field(default_factory=set)  # constants that divide the first loss
-    has_scaled_rate: bool = False
-    is_seeded: bool = True  # by the program
-    random_state: int = 0  # a checksum, at the end
-    seconds: float = 0.0  # that the job took
-    has_leapt: bool = False  # It has read a clock that leapt.
-    has_moving_buffers: bool = False
-    has_loaded: bool = False  # It has called a module's load_state_dict().
-    twin_shards: tuple[tuple[int, ...], Stack] | None = None  # a shape, and the optimizer's line
-    unfollowed: str = ""  # why the tape does not fit
-    weights: list[float] = field(default_factory=list)  # some final ones, to measure drift
-    read: tuple[str, Stack] | None = None  # a file that an earlier run left changed
-    lost: str = ""  # an error in ddplab's own hooks, which ended the watching
+    epoch_mismatch: EpochMismatch | None = None
+    # These are checksums of the samples that went into a model without being trained on.
+    evaluated_samples: "array[int]" = field(default_factory=lambda: array("I"))
 
-    def adjust(self, what: str) -> None:
-        if what not in self.adjusted:
-            self.adjusted.append(what)
+    # Output
+    printed: list[PrintedLine] = field(default_factory=list)
+    lines_left_out: int = 0  # This many lines were dropped from the middle of a very long log.
+    # An empty line is recorded when the job ends. It tells what came before the return value.
+    ending: PrintedLine | None = None
+
+    # What ddplab changed in the job
+    adjustments: list[str] = field(default_factory=list)  # Each completes "to compare, ddplab ...".
+    batch_scale: float = 1  # The training batch size was multiplied by this factor.
+    original_batch_size: int = 0
+    has_scaled_rate: bool = False  # The learning rate was scaled up to go with the larger batch.
+    saw_clock_jump: bool = False
+
+    # The run as a whole
+    is_seeded: bool = True  # The job set torch's random seed itself.
+    random_state: int = 0  # This is a checksum of the random generators when the job ended.
+    seconds: float = 0.0
+
+    # What went wrong for the comparison
+    why_not_replayed: str = ""  # If the tape cannot be used for this job, this says why.
+    # The job read this file here, although an earlier run had changed the file.
+    stale_file: tuple[str, Stack] | None = None
+    hook_error: str = ""  # One of ddplab's hooks raised this error, and the recording stopped.
+
+    def note_adjustment(self, what: str) -> None:
+        if what not in self.adjustments:
+            self.adjustments.append(what)

@@ -1,8 +1,10 @@
-"""Removes from both runs what would make even a correct job differ, such as dropout.
+"""Changes the job, in both runs, wherever even a correct job would otherwise differ.
 
-In a rerun, the job's own code reads other clocks, so that each duration that it prints changes.
+Dropout is an example. Two ranks and one process draw different dropout masks, so their gradients
+could never be equal. The comparison therefore switches dropout off. Changes of that kind are noted
+in the `RankRecord`, so that the report can tell the user about them.
 
-A duration with few digits may otherwise be the same in two runs, and be taken for a result.
+This module also distorts the clocks in a rerun, which shows which printed numbers are durations.
 """
 
 import functools
@@ -15,71 +17,55 @@ import numpy as np
 import torch
 
 from ddplab._compare.capture.context import Context, random_state
-from ddplab._compare.capture.forwards import Forwards
-from ddplab._compare.capture.steps import Steps
-from ddplab._compare.records import SEED, Clocks
+from ddplab._compare.capture.forwards import ForwardHooks
+from ddplab._compare.capture.steps import OptimizerHooks
+from ddplab._compare.records import DistortedClocks
 from ddplab._record.patching import patch
 
-_NAMES = ("time", "perf_counter", "monotonic", "process_time")
-_PACE = 1 / 3  # Not faster, or a job with a time budget would end early.
-
-
-def distort_clocks(context: Context, clocks: Clocks) -> None:
-    leaps = 0
-
-    def read(start: float, second: int, original: Any) -> Any:
-        nonlocal leaps
-        now = original()
-        if not context.recorder.sources.is_users(sys._getframe(2).f_code.co_filename):
-            return now
-        if context.account.count in clocks.steps:
-            leaps += 1
-            context.account.has_leapt = True
-        return start + type(now)(_PACE * (now - start) + leaps * clocks.leap * second)
-
-    for name in _NAMES:
-        for whole_name, second in ((name, 1), (f"{name}_ns", 10**9)):
-            start = getattr(time, whole_name)()
-            patch(f"time:{whole_name}")(functools.partial(read, start, second))
-
-
+_SEED = 1_234_000  # A job that sets no seed starts from this one.
 _FUNCTIONAL = "torch.nn.functional:"
 _DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout"
-_DROPOUT_OFF = "switched dropout off"
 _LOSS_SCALE = 256.0
+_CLOCKS = ("time", "perf_counter", "monotonic", "process_time")
+# Distorted clocks run slowly. If they ran fast, a job with a time limit would end early.
+_CLOCK_SPEED = 1 / 3
 
 
-def make(context: Context, forwards: Forwards, steps: Steps) -> None:
-    # Each rank gets its own seed by default, because unseeded ranks differ on a cluster too, and
-    # that may be the bug. One process gets rank 0's.
+def apply(context: Context, forwards: ForwardHooks, optimizers: OptimizerHooks) -> None:
+    # By default each rank gets a different seed. Unseeded ranks differ on a real cluster too, and
+    # that may be the bug that we are looking for. The reference run gets rank 0's seed.
     seed = _seed(context)
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
-    _switch_dropout_off(context, steps)
-    _watch_batchnorm(context, forwards)
+    _switch_dropout_off(context, optimizers)
+    _hook_batchnorm(context, forwards)
     _hold_the_loss_scale(context)
     _do_not_compile(context)
-    if context.part.rerun.clocks:
-        distort_clocks(context, context.part.rerun.clocks)
+    if context.config.rerun.clocks:
+        _distort_clocks(context, context.config.rerun.clocks)
 
 
 def finish(context: Context) -> None:
-    context.account.is_seeded = torch.initial_seed() != _seed(context)
-    context.account.random_state = random_state()
+    """Record whether the job replaced our seed with its own, and its final random state."""
+    context.record.is_seeded = torch.initial_seed() != _seed(context)
+    context.record.random_state = random_state()
 
 
 def _seed(context: Context) -> int:
-    return SEED if context.part.has_one_seed else SEED + context.rank
+    return _SEED if context.config.has_one_seed else _SEED + context.rank
 
 
-def _switch_dropout_off(context: Context, steps: Steps) -> None:
-    """Only once there is an optimizer: without steps, there is no gradient to compare."""
+def _switch_dropout_off(context: Context, optimizers: OptimizerHooks) -> None:
+    """Set every dropout probability to 0, from the moment that the job makes an optimizer.
+
+    A job without an optimizer has no gradients to compare, so its dropout is left alone.
+    """
 
     def is_off(probability: float) -> bool:
-        if probability and steps.has_optimizer:
-            context.account.adjust(_DROPOUT_OFF)
-        return steps.has_optimizer
+        if probability and optimizers.has_optimizer:
+            context.record.note_adjustment("switched dropout off")
+        return optimizers.has_optimizer
 
     @patch(*(_FUNCTIONAL + name for name in _DROPOUTS.split()))
     def dropout(original: Any, input: Any, p: float = 0.5, *args: Any, **kwargs: Any) -> Any:
@@ -101,7 +87,9 @@ def _switch_dropout_off(context: Context, steps: Steps) -> None:
         return original(layer, *args, **kwargs)
 
 
-def _watch_batchnorm(context: Context, forwards: Forwards) -> None:
+def _hook_batchnorm(context: Context, forwards: ForwardHooks) -> None:
+    """Record where BatchNorm uses a batch's statistics, or freeze it if the user asked for that."""
+
     @patch(_FUNCTIONAL + "batch_norm")
     def batch_norm(
         original: Any,
@@ -114,14 +102,14 @@ def _watch_batchnorm(context: Context, forwards: Forwards) -> None:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        if training and context.part.freezes_batchnorm:
-            context.account.adjust("froze BatchNorm's statistics")
+        if training and context.config.freezes_batchnorm:
+            context.record.note_adjustment("froze BatchNorm's statistics")
             training = False
             if running_mean is None:
                 like = input if weight is None else weight
                 running_mean = like.new_zeros(input.shape[1])
                 running_var = like.new_ones(input.shape[1])
-        elif training and context.is_on:
+        elif training and context.is_recording:
             forwards.note_batchnorm()
         return original(input, running_mean, running_var, weight, bias, training, *args, **kwargs)
 
@@ -129,8 +117,8 @@ def _watch_batchnorm(context: Context, forwards: Forwards) -> None:
 def _hold_the_loss_scale(context: Context) -> None:
     """Keep a GradScaler's scale small and stop its growth, so that both runs take the same steps.
 
-    A scaler skips a step whose gradients overflow, and one rank's may overflow sooner than those
-    of the whole batch.
+    A scaler skips any step whose gradients overflow. With a large scale, one rank's gradients might
+    overflow in a step where the gradients of the whole batch do not.
     """
 
     @patch("torch.amp:GradScaler.__init__")
@@ -139,7 +127,7 @@ def _hold_the_loss_scale(context: Context) -> None:
         if scaler.is_enabled():
             vars(scaler)["_init_scale"] = min(scaler.get_scale(), _LOSS_SCALE)
             scaler.set_growth_interval(2**31 - 1)
-            context.account.adjust(f"held the loss scale at {scaler.get_scale():g}")
+            context.record.note_adjustment(f"held the loss scale at {scaler.get_scale():g}")
 
 
 def _do_not_compile(context: Context) -> None:
@@ -147,6 +135,31 @@ def _do_not_compile(context: Context) -> None:
 
     @patch("torch:compile")
     def compile_(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        context.account.adjust("ran compiled code eagerly")
+        context.record.note_adjustment("ran compiled code eagerly")
         torch.compiler.set_stance("force_eager")
         return original(*args, **kwargs)
+
+
+def _distort_clocks(context: Context, clocks: DistortedClocks) -> None:
+    """Make the clocks of the `time` module give other readings, but only to the user's own code.
+
+    A duration with few digits, such as "0.3", could otherwise be equal in two runs by chance. It
+    would then look like a repeatable result.
+    """
+    jumps = 0
+
+    def read(start: float, ticks_per_second: int, original: Any) -> Any:
+        nonlocal jumps
+        now = original()
+        if not context.recorder.sources.is_users(sys._getframe(2).f_code.co_filename):
+            return now
+        if context.record.step_calls in clocks.jump_at_steps:
+            jumps += 1
+            context.record.saw_clock_jump = True
+        jumped = jumps * clocks.jump_seconds * ticks_per_second
+        return start + type(now)(_CLOCK_SPEED * (now - start) + jumped)
+
+    for name in _CLOCKS:
+        for function, ticks_per_second in ((name, 1), (f"{name}_ns", 10**9)):
+            start = getattr(time, function)()
+            patch(f"time:{function}")(functools.partial(read, start, ticks_per_second))

@@ -1,4 +1,4 @@
-"""What the parts of a watch share."""
+"""The state that all the hooks in one process share, and a guard against errors in those hooks."""
 
 import contextlib
 import random
@@ -9,33 +9,37 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from ddplab._compare.records import Account, Part
+from ddplab._compare.records import RankRecord, RunConfig
 from ddplab._record.recorder import Recorder
 from ddplab._trace.events import Stack
 
 
 class Context:
-    def __init__(self, part: Part, rank: int, recorder: Recorder) -> None:
-        self.part, self.rank, self.recorder = part, rank, recorder
-        self.account = Account()
+    def __init__(self, config: RunConfig, rank: int, recorder: Recorder) -> None:
+        self.config, self.rank, self.recorder = config, rank, recorder
+        self.record = RankRecord()
 
     @property
-    def is_on(self) -> bool:
-        """Not in a DataLoader's worker, nor in another thread."""
+    def is_recording(self) -> bool:
+        """False in a DataLoader's worker, in other threads, and after one of our hooks failed."""
         is_main = threading.current_thread() is threading.main_thread()
-        return self.recorder.is_on and is_main and not self.account.lost
+        return self.recorder.is_on and is_main and not self.record.hook_error
 
     def here(self) -> Stack:
+        """The lines of the user's code that are running now."""
         return self.recorder.here().stack
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
-        """An error of ours makes the comparison inconclusive, and the job goes on."""
+        """Catch any error in ddplab's own hook code, so that the error does not reach the job.
+
+        The job then runs on unrecorded, and the comparison is reported as inconclusive.
+        """
         try:
             yield
         except Exception as error:
-            said = str(self.recorder.sources.error(error)).partition("\n")[0][:200]
-            self.account.lost = self.account.lost or said
+            message = str(self.recorder.sources.error(error)).partition("\n")[0][:200]
+            self.record.hook_error = self.record.hook_error or message
 
 
 def random_state() -> int:

@@ -24,12 +24,13 @@ from ddplab._record.startup.ddplab_imports import after_import
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 
-class Protection:
+class BackupHooks:
     def __init__(self, context: Context, launch_folder: Path) -> None:
-        self._backups = context.part.backups
-        ours = (launch_folder, context.part.folder, self._backups.folder)
+        self._backups = context.config.backups
+        # These folders need no backups: ddplab's own, the system's, and torch.compile's cache.
+        temporary = (launch_folder, context.config.folder, self._backups.folder)
         compiled = os.path.join(os.path.realpath(tempfile.gettempdir()), "torchinductor_")
-        self._unprotected = (*_prefixes(*ours, "/proc", "/sys"), compiled)
+        self._unprotected = (*_prefixes(*temporary, "/proc", "/sys"), compiled)
         sys.addaudithook(self._audit)
         with context.guarded():
             self._patch_compiled_writers()
@@ -41,7 +42,8 @@ class Protection:
             case "os.truncate", (path, _):
                 self._before_writing(_absolute(path))
             case "sqlite3.connect", (str() | bytes() | os.PathLike() as path,):
-                for suffix in ("", "-journal", "-wal", "-shm"):  # SQLite's own files beside it
+                # SQLite may also write these three files beside the database.
+                for suffix in ("", "-journal", "-wal", "-shm"):
                     self._before_writing(os.fsdecode(path) + suffix)
             case (("os.chmod" | "os.chown" | "os.utime"), (path, *_, folder)):
                 self._before_writing(_absolute(path, folder))
@@ -69,8 +71,12 @@ class Protection:
         after_import("safetensors.torch", patch_safetensors)
 
     def _before_writing(self, path: object) -> None:
-        """A write through a link changes the link's target, or else replaces the link."""
-        if isinstance(path, str | bytes | os.PathLike):  # not a file that is open already
+        """Back up both the path and, if the path is a symbolic link, the link's target.
+
+        Some writers change the target of a link, and others replace the link itself.
+        """
+        # `path` may be a file that is open already. Such a file was backed up when it was opened.
+        if isinstance(path, str | bytes | os.PathLike):
             for changed in {_absolute(path), os.path.realpath(os.fsdecode(path))}:
                 self._save(changed)
 
@@ -84,7 +90,7 @@ class Protection:
     def _save(self, path: str) -> None:
         if os.path.join(path, "").startswith(self._unprotected) or "__pycache__" in path:
             return
-        self._backups.save(os.path.dirname(path))  # Its modification time may change too.
+        self._backups.save(os.path.dirname(path))  # The folder's timestamp may change too.
         self._backups.save(path)
 
 
@@ -109,18 +115,20 @@ def _prefixes(*folders: str | Path) -> tuple[str, ...]:
     return tuple(os.path.join(os.path.realpath(folder), "") for folder in folders)
 
 
-def notice_leftovers(context: Context) -> None:
-    """Note the first file that this run reads although an earlier run has changed it.
+def detect_stale_reads(context: Context) -> None:
+    """Record the first file that this run reads although an earlier run has changed it.
 
-    A restored file has its old modification time again, so a newer time shows a missed change.
+    A restored file gets its old modification time back. So if a file was modified after the
+    comparison began, but before this run began, then we failed to undo a change.
     """
-    folder = context.part.folder
-    first, ours = ((folder / n).stat().st_mtime_ns for n in ("began", f"{context.part.name}.began"))
+    config = context.config
+    comparison_start = config.comparison_start_path.stat().st_mtime_ns
+    run_start = config.run_start_path.stat().st_mtime_ns
     caches = backups.download_caches()
-    harmless = _prefixes(folder, context.part.backups.folder, *caches, "/proc", "/sys")
+    harmless = _prefixes(config.folder, config.backups.folder, *caches, "/proc", "/sys")
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if event != "open" or context.account.read or isinstance(arguments[0], int):
+        if event != "open" or context.record.stale_file or isinstance(arguments[0], int):
             return
         if arguments[2] & (os.O_WRONLY | os.O_TRUNC | os.O_APPEND):
             return
@@ -128,8 +136,10 @@ def notice_leftovers(context: Context) -> None:
             path = os.path.realpath(os.fsdecode(arguments[0]))
             found = os.stat(path)
             is_data = stat.S_ISREG(found.st_mode) and found.st_size and not path.endswith(".pyc")
-            if is_data and first <= found.st_mtime_ns < ours and not path.startswith(harmless):
-                context.account.read = path, ()  # Set first, since here() opens files too.
-                context.account.read = path, context.here()
+            is_stale = comparison_start <= found.st_mtime_ns < run_start
+            if is_data and is_stale and not path.startswith(harmless):
+                # here() opens files too. Setting the field first stops this hook from recursing.
+                context.record.stale_file = path, ()
+                context.record.stale_file = path, context.here()
 
     sys.addaudithook(audit)

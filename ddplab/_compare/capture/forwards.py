@@ -1,4 +1,10 @@
-"""Calls of whole models: what went in, and whether a backward pass came back through."""
+"""Hooks on forward and backward passes, which find out what each step trained on.
+
+Every module call is intercepted. The outermost call of a module with parameters counts as a forward
+pass of a model, and its inputs are checksummed. If a backward pass later comes back through its
+output, the job trained on those inputs. Otherwise the forward pass was an evaluation, whether or
+not the job used `torch.no_grad()`.
+"""
 
 import re
 import weakref
@@ -11,149 +17,165 @@ import numpy as np
 import torch
 
 from ddplab._compare.capture.context import Context, random_state
-from ddplab._compare.records import COARSER, Inputs, Precision
+from ddplab._compare.records import FINE_TO_COARSE, ModelInputs, Precision
 from ddplab._record import checksums, private
 from ddplab._record.patching import patch
 from ddplab._trace.events import Stack
 
-_MOST_EVALUATED = 100_000  # samples whose checksums are kept
-_MOST_CALLS = 4096  # in one step
-_PRECISIONS: dict[torch.dtype, Precision] = {getattr(torch, name): name for name in COARSER}
+_MAX_EVALUATED = 100_000  # We keep the checksums of at most this many evaluated samples.
+_MAX_FORWARDS = 4096  # We keep at most this many forward passes between two optimizer steps.
+_PRECISIONS: dict[torch.dtype, Precision] = {getattr(torch, name): name for name in FINE_TO_COARSE}
 
 
 @dataclass
-class Call:
-    number: int
-    model: int  # its id
-    inputs: Inputs
-    random_state: int
-    has_trained: bool = False
+class Forward:
+    """One forward pass of a whole model."""
+
+    number: int  # Forward passes count from 1, from the start of the job.
+    model_id: int
+    inputs: ModelInputs
+    random_state: int  # This is a checksum of the random generators when the pass began.
+    was_trained_on: bool = False  # A backward pass has come back through this pass's output.
 
 
 @dataclass
-class _SinceTheLastStep:
-    calls: deque[Call] = field(default_factory=lambda: deque(maxlen=_MOST_CALLS))  # with gradients
+class _SinceLastStep:
+    # These forward passes ran with gradients enabled.
+    forwards: deque[Forward] = field(default_factory=lambda: deque(maxlen=_MAX_FORWARDS))
     has_evaluated: bool = False  # A model was called with gradients switched off.
 
 
-class Forwards:
+class ForwardHooks:
     def __init__(self, context: Context) -> None:
-        self._context, self._account = context, context.account
+        self._context, self._record = context, context.record
         self.models: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
-        self.recent = _SinceTheLastStep()
+        self.recent = _SinceLastStep()
         self.count = self.evaluations = 0
-        self.backward: Stack = ()
+        self.backward_stack: Stack = ()
         self.after_backward: list[Callable[[], None]] = []
-        self._open: Call | None = None
-        self._last = Inputs()
+        self._current: Forward | None = None
+        self._last_inputs = ModelInputs()
         self._noise = torch.Generator().manual_seed(0)
-        self._backward_pass = private.get(private.BACKWARD_PASS)
-        patch(private.CALL_MODULE)(self._call)
+        # This function of torch's returns -1 unless a backward pass is running.
+        self._backward_pass_id = private.get(private.BACKWARD_PASS)
+        patch(private.CALL_MODULE)(self._call_module)
         patch("torch.autograd:backward")(self._run_backward)
 
     def note_batchnorm(self) -> None:
-        if self._open and self._open.inputs.batchnorm is None:
-            self._open.inputs.batchnorm = self._context.here()
+        """Record that BatchNorm is using the current batch's statistics."""
+        if self._current and self._current.inputs.batchnorm_stack is None:
+            self._current.inputs.batchnorm_stack = self._context.here()
 
-    def end_step(self) -> Inputs:
-        """What the step trained on. A second optimizer's step has the inputs of the first's."""
-        trained = [call for call in self.recent.calls if call.has_trained]
-        for call in (call for call in self.recent.calls if not call.has_trained):
-            self._note_evaluated(call.inputs.rows)
-        self.recent = _SinceTheLastStep()
+    def end_step(self) -> ModelInputs:
+        """Sum up the inputs that were trained on since the last step, and start a new step.
+
+        If a second optimizer steps right after the first, its step gets the same inputs.
+        """
+        trained = [forward for forward in self.recent.forwards if forward.was_trained_on]
+        for forward in (forward for forward in self.recent.forwards if not forward.was_trained_on):
+            self._note_evaluated(forward.inputs.samples)
+        self.recent = _SinceLastStep()
         if not trained:
-            return self._last
+            return self._last_inputs
         first = trained[0].inputs
-        self._last = inputs = Inputs(is_data=first.is_data, stack=first.stack)
-        for call in trained:
-            inputs.draws |= call.inputs.draws
-            if inputs.batchnorm is None:
-                inputs.batchnorm = call.inputs.batchnorm
-            if call.model == trained[0].model:  # Other models may be fed this one's outputs.
-                inputs.rows += call.inputs.rows
-                inputs.total += call.inputs.total
-                inputs.size += call.inputs.size
-                inputs.edges |= call.inputs.edges
+        self._last_inputs = inputs = ModelInputs(is_data=first.is_data, stack=first.stack)
+        for forward in trained:
+            inputs.drew_random_numbers |= forward.inputs.drew_random_numbers
+            if inputs.batchnorm_stack is None:
+                inputs.batchnorm_stack = forward.inputs.batchnorm_stack
+            # Count only the first model's inputs, since later models may be fed its outputs.
+            if forward.model_id == trained[0].model_id:
+                inputs.samples += forward.inputs.samples
+                inputs.hash_sum += forward.inputs.hash_sum
+                inputs.element_count += forward.inputs.element_count
+                inputs.padding_hashes |= forward.inputs.padding_hashes
         return inputs
 
-    def _call(self, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not self._context.is_on or self._backward_pass() != -1:
+    def _call_module(self, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._context.is_recording or self._backward_pass_id() != -1:
             return original(module, *args, **kwargs)
-        is_outermost = self._open is None and next(module.parameters(), None) is not None
+        is_outermost = self._current is None and next(module.parameters(), None) is not None
         if is_outermost:
             with self._context.guarded():
-                self._begin(module, (args, kwargs))
+                self._begin_forward(module, (args, kwargs))
         try:
             output = original(module, *args, **kwargs)
             with self._context.guarded():
                 self._note_output(module, output, is_outermost)
         finally:
             if is_outermost:
-                self._open = None
+                self._current = None
         return output
 
-    def _begin(self, model: Any, given: object) -> None:
+    def _begin_forward(self, model: Any, arguments: object) -> None:
         self.models.add(model)
         self.count += 1
-        if self._context.part.rerun.redraws and _has_dropout(model):
-            torch.rand(1)
+        if self._context.config.rerun.shifts_random_state and _has_dropout(model):
+            torch.rand(1)  # This changes which random numbers the dropout layers get.
         if torch.is_grad_enabled():
-            inputs = _inputs(given)
+            inputs = _checksum_inputs(arguments)
             inputs.stack = self._context.here()
-            self._open = Call(self.count, id(model), inputs, random_state())
-            self.recent.calls.append(self._open)
+            self._current = Forward(self.count, id(model), inputs, random_state())
+            self.recent.forwards.append(self._current)
             return
-        self._open = Call(self.count, id(model), Inputs(), 0)
+        self._current = Forward(self.count, id(model), ModelInputs(), 0)
         self.recent.has_evaluated = True
         self.evaluations += 1
-        if len(self._account.evaluated) < _MOST_EVALUATED:
-            self._note_evaluated(checksums.of_rows(given))
+        if len(self._record.evaluated_samples) < _MAX_EVALUATED:
+            self._note_evaluated(checksums.of_rows(arguments))
 
-    def _note_evaluated(self, rows: Any) -> None:
-        self._account.evaluated.extend(rows[: _MOST_EVALUATED - len(self._account.evaluated)])
+    def _note_evaluated(self, samples: Any) -> None:
+        evaluated = self._record.evaluated_samples
+        evaluated.extend(samples[: _MAX_EVALUATED - len(evaluated)])
 
     def _note_output(self, module: Any, output: object, is_outermost: bool) -> None:
-        if (call := self._open) is None:
+        """Inspect the output of any module, whether it is a whole model or one of its layers."""
+        if (forward := self._current) is None:
             return
         tensors = [tensor for tensor in _tensors(output) if tensor.is_floating_point()]
         for tensor in tensors:
             self.note_dtype(tensor)
         results = [tensor for tensor in tensors if tensor.grad_fn is not None]
-        is_scrambled = call.number in self._context.part.rerun.scrambled
-        if is_scrambled and next(module.parameters(recurse=False), None) is not None:
+        gets_noise = forward.number in self._context.config.rerun.noisy_forwards
+        if gets_noise and next(module.parameters(recurse=False), None) is not None:
             for tensor in filter(_is_a_new_tensor, results):
                 noise = torch.randn(tensor.shape, generator=self._noise).to(tensor)
                 tensor.data.add_(2 * noise * tensor.data.abs().mean())
-        if is_outermost:
+        if is_outermost:  # A hook on each output tells us if a backward pass comes through.
             for tensor in results:
-                tensor.register_hook(lambda _: self._note_trained(call))
+                tensor.register_hook(lambda _: self._note_trained(forward))
 
     def note_dtype(self, tensor: torch.Tensor) -> None:
+        """Keep track of the coarsest dtype in use, which decides the comparison's tolerances."""
         precision = _PRECISIONS.get(tensor.dtype, "bfloat16")
-        if tensor.is_cuda and precision == "float32":  # A GPU may use TF32, as coarse as float16.
+        # A GPU may compute float32 with TF32, which has only as many digits as float16.
+        if tensor.is_cuda and precision == "float32":
             precision = "float16"
-        if precision != self._account.precision:
-            self._account.precision = max(self._account.precision, precision, key=COARSER.index)
+        if precision != self._record.precision:
+            self._record.precision = max(
+                self._record.precision, precision, key=FINE_TO_COARSE.index
+            )
 
-    def _note_trained(self, call: Call) -> None:
-        if not call.has_trained:
-            call.has_trained = True
-            call.inputs.draws = random_state() != call.random_state
-            self._account.trained.add(call.number)
+    def _note_trained(self, forward: Forward) -> None:
+        if not forward.was_trained_on:
+            forward.was_trained_on = True
+            forward.inputs.drew_random_numbers = random_state() != forward.random_state
+            self._record.trained_forwards.add(forward.number)
 
     def _run_backward(self, original: Any, tensors: Any, *args: Any, **kwargs: Any) -> None:
-        if not self._context.is_on or self._backward_pass() != -1:
+        if not self._context.is_recording or self._backward_pass_id() != -1:
             original(tensors, *args, **kwargs)
             return
         with self._context.guarded():
-            self.backward = self._context.here()
+            self.backward_stack = self._context.here()
             loss = next(iter(checksums.tensors_in(tensors)), None)
             is_scalar = loss is not None and loss.numel() == 1 and loss.is_floating_point()
-            self._account.losses.append(loss.item() if loss is not None and is_scalar else np.nan)
-            if loss is not None and len(self._account.losses) == 1:
-                self._account.divisors = set(_divisors(loss.grad_fn))
-            if self._open:  # The model runs its own backward pass, as in a manual optimization.
-                self._note_trained(self._open)
+            self._record.losses.append(loss.item() if loss is not None and is_scalar else np.nan)
+            if loss is not None and len(self._record.losses) == 1:
+                self._record.loss_divisors = set(_divisors(loss.grad_fn))
+            # The model may call backward() inside forward(), as in Lightning's manual optimization.
+            if self._current:
+                self._note_trained(self._current)
         original(tensors, *args, **kwargs)
         with self._context.guarded():
             for listener in self.after_backward:
@@ -161,12 +183,13 @@ class Forwards:
 
 
 def _divisors(node: Any, depth: int = 6) -> Iterator[float]:
-    """The Python numbers by which the last arithmetic on a loss divides."""
+    """The Python numbers by which a loss was divided, read from the end of its autograd graph."""
     name = type(node).__name__
     if depth and re.match("(Div|Mul|Add|Sub|Neg)Backward", name):
         divisor = getattr(node, "_saved_other", None) if name.startswith("Div") else None
         if isinstance(divisor, int | float):
             yield divisor
+        # Autograd may have saved the Python number as a float64 or int64 tensor.
         elif divisor is not None and not divisor.dim() and divisor.element_size() == 8:
             yield divisor.item()
         for earlier, _ in node.next_functions[:2]:
@@ -178,13 +201,21 @@ def _has_dropout(model: torch.nn.Module) -> bool:
 
 
 def _is_a_new_tensor(tensor: torch.Tensor) -> bool:
-    """Neither a view of a parameter, nor one with elements that share memory."""
+    """Whether noise can safely be added to the tensor in place.
+
+    The tensor must not be a view of a parameter, and its elements must not share memory.
+    """
     base = getattr(tensor, "_base", None)
     is_own = base is None or not base.is_leaf
     return is_own and checksums.is_plain(tensor) and 0 not in tensor.stride()
 
 
 def _tensors(value: object) -> Iterator[torch.Tensor]:
+    """All the tensors in a model's inputs or outputs.
+
+    Unlike `checksums.tensors_in`, this also looks inside dataclasses and distributions, and keeps
+    DTensors. A model can return any of those, and we must notice a backward pass through them.
+    """
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, Mapping | list | tuple):
@@ -196,18 +227,21 @@ def _tensors(value: object) -> Iterator[torch.Tensor]:
         yield from _tensors(getattr(value, "__dict__", ()))
 
 
-def _inputs(given: object) -> Inputs:
-    tensors = [t for t in _tensors(given) if checksums.is_plain(t) and t.dim() and t.numel()]
+def _checksum_inputs(arguments: object) -> ModelInputs:
+    """Checksum a model's arguments. Tensors that require no gradient are taken to be the data."""
+    tensors = [t for t in _tensors(arguments) if checksums.is_plain(t) and t.dim() and t.numel()]
     data = [tensor for tensor in tensors if not tensor.requires_grad]
-    inputs = Inputs(is_data=bool(data))
+    inputs = ModelInputs(is_data=bool(data))
     if tensors:
         first = (data or tensors)[0].detach().cpu()
-        inputs.rows.extend(checksums.of_rows(data or tensors))
+        inputs.samples.extend(checksums.of_rows(data or tensors))
         numbers = torch.view_as_real(first) if first.is_complex() else first
-        terms = numbers.double().reshape(len(first), -1).numpy().view(np.uint64)
-        terms = (terms ^ (terms >> np.uint64(31))) * np.uint64(0x9E3779B97F4A7C15)
-        terms ^= terms >> np.uint64(29)
-        inputs.total, inputs.size = int(terms.sum()), terms.size
-        values, counts = np.unique(terms[:, [0, -1]], return_counts=True)
-        inputs.edges = set(values[np.argsort(-counts)[:8]].tolist())
+        hashes = numbers.double().reshape(len(first), -1).numpy().view(np.uint64)
+        # Scramble each element's bits, so that different elements are unlikely to have equal sums.
+        hashes = (hashes ^ (hashes >> np.uint64(31))) * np.uint64(0x9E3779B97F4A7C15)
+        hashes ^= hashes >> np.uint64(29)
+        inputs.hash_sum, inputs.element_count = int(hashes.sum()), hashes.size
+        # Padding sits at the start or the end of a row, so keep the commonest values found there.
+        values, counts = np.unique(hashes[:, [0, -1]], return_counts=True)
+        inputs.padding_hashes = set(values[np.argsort(-counts)[:8]].tolist())
     return inputs

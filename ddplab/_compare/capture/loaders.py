@@ -1,4 +1,13 @@
-"""DataLoaders: the ranks note their batches, and one process gets them all together."""
+"""Hooks on DataLoaders, which give the reference run the same global batches as the ranks had.
+
+Take a dataset of 8 samples and a batch size of 2. With two ranks, the first step trains on [0, 2]
+and [1, 3]. Left alone, one process would train on just [0, 1], and get a different gradient.
+
+So in the distributed run, each rank records the indices that its loaders draw. The driver joins
+them into a `BatchPlan`. In the reference run, the same loader gets a batch size of 4, and draws
+[0, 1, 2, 3]. Only loaders that are used for training get the ranks' order and padding. An
+evaluation keeps its own samples, so that a metric that counts the padding shows up as wrong.
+"""
 
 import sys
 import weakref
@@ -10,22 +19,27 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from ddplab._compare.capture.context import Context
-from ddplab._compare.capture.forwards import Forwards
-from ddplab._compare.records import Batches, Coverage, Deal, Epoch, LoaderKey
+from ddplab._compare.capture.forwards import ForwardHooks
+from ddplab._compare.records import Batches, BatchPlan, Epoch, EpochMismatch, LoaderKey
 from ddplab._record import private
 from ddplab._record.patching import patch
 from ddplab._trace.events import Stack
 
-_MOST_INDICES = 1_000_000  # noted by one rank
+_MAX_INDICES = 1_000_000  # Each rank records at most this many dataset indices.
 
 
-class Loaders:
-    def __init__(self, context: Context, forwards: Forwards) -> None:
-        self._context, self._account, self._forwards = context, context.account, forwards
+class LoaderHooks:
+    def __init__(self, context: Context, forwards: ForwardHooks) -> None:
+        self._context, self._record, self._forwards = context, context.record, forwards
+        # For each dataset, this holds a reference to it and a list of the loaders made for it. A
+        # loader is listed as the place where it was made, and the id of its batch sampler.
         self._datasets: list[tuple[Callable[[], object], list[tuple[Stack, object]]]] = []
+        # This maps a loader's batch sampler to the loader's key.
         self._keys: weakref.WeakKeyDictionary[Any, LoaderKey] = weakref.WeakKeyDictionary()
-        self._room = _MOST_INDICES
-        # The epochs that the next backward pass trains on, with the evaluations before each.
+        self._indices_left = _MAX_INDICES
+        # For each iterator that has just given out a batch, this holds its epoch, and the number of
+        # evaluations so far. If a backward pass comes before another evaluation, the job is
+        # training on that epoch.
         self._feeding: dict[int, tuple[Epoch, int]] = {}
         forwards.after_backward.append(self._after_backward)
         patch("torch.utils.data:DataLoader.__init__")(self._construct)
@@ -34,7 +48,7 @@ class Loaders:
 
     def _construct(self, original: Any, loader: Any, /, *args: Any, **kwargs: Any) -> None:
         original(loader, *args, **kwargs)
-        if not self._context.is_on or type(loader.batch_sampler).__hash__ is None:
+        if not self._context.is_recording or type(loader.batch_sampler).__hash__ is None:
             return
         with self._context.guarded():
             if hasattr(loader.batch_sampler, "__weakref__"):
@@ -42,14 +56,14 @@ class Loaders:
                     sys._getframe(2).f_code.co_filename
                 )
                 key = self._keys[loader.batch_sampler] = self._key(loader, is_users)
-                if deal := self._context.part.deals.get(key):
-                    self._enlarge(loader, deal)
+                if plan := self._context.config.batch_plans.get(key):
+                    self._set_batch_size(loader, plan)
 
     def _key(self, loader: Any, is_users: bool) -> LoaderKey:
-        """A key that finds this loader in the other run.
+        """Make a key that will identify this same loader in the other run.
 
         Lightning and Accelerate rebuild the user's loader around the same dataset. The rebuilt
-        loader gets the key of the original.
+        loader gets the key of the original. `is_users` is False for such a loader.
         """
         dataset, stack = loader.dataset, self._context.here()
         if isinstance(dataset, IterableDataset) and not is_users:
@@ -61,91 +75,108 @@ class Loaders:
             self._datasets.append((ref, []))
         made, sampler = self._datasets[number][1], _innermost(loader.batch_sampler)
         if is_users or not made:
-            if stack not in [theirs for theirs, _ in made]:
+            if stack not in [place for place, _ in made]:
                 made.append((stack, id(sampler)))
-            which = [theirs for theirs, _ in made].index(stack)
+            which = [place for place, _ in made].index(stack)
         else:
             which = next((n for n, (_, s) in enumerate(made) if s == id(sampler)), len(made) - 1)
-        self._account.loaders.setdefault((number, which), (stack, []))
+        self._record.loaders.setdefault((number, which), (stack, []))
         return number, which
 
-    def _enlarge(self, loader: Any, deal: Deal) -> None:
-        sampler, trains = _innermost(loader.batch_sampler), any(e.has_trained for e in deal.epochs)
-        own = vars(sampler).get("batch_size")
-        if deal.batch_size is None or not isinstance(own, int):
+    def _set_batch_size(self, loader: Any, plan: BatchPlan) -> None:
+        """Give one of the reference run's loaders the global batch size."""
+        sampler = _innermost(loader.batch_sampler)
+        trains = any(epoch.was_trained_on for epoch in plan.epochs)
+        original = vars(sampler).get("batch_size")
+        if plan.global_batch_size is None or not isinstance(original, int):
             return
-        size = deal.batch_size // self._context.part.pieces if trains else deal.batch_size
-        if size == own or (size < own and all(len(epoch.batches) < 2 for epoch in deal.epochs)):
+        size = plan.global_batch_size // (self._context.config.micro_batches if trains else 1)
+        # If every epoch was a single batch, a small global batch only means a small dataset.
+        is_single_batch = all(len(epoch.batches) < 2 for epoch in plan.epochs)
+        if size == original or (size < original and is_single_batch):
             return
         sampler.batch_size = size
         if loader.batch_size is not None:
-            vars(loader)["batch_size"] = size  # A DataLoader refuses to have it set.
-        self._account.adjust(f"gave one process batches of {size:,} in place of {own:,}")
+            vars(loader)["batch_size"] = size  # A DataLoader raises if this is set the usual way.
+        self._record.note_adjustment(
+            f"gave one process batches of {size:,} in place of {original:,}"
+        )
         if trains:
-            self._account.scale, self._account.own_batch = size / own, own
+            self._record.batch_scale, self._record.original_batch_size = size / original, original
 
     def _next_indices(self, original: Any, iterator: Any) -> Any:
         state = vars(iterator)
-        if self._context.is_on and state["_sampler_iter"] is not state.get("_ddplab_indices"):
+        # Torch makes a new `_sampler_iter` for each epoch, so a change shows that an epoch begins.
+        is_recording = self._context.is_recording
+        if is_recording and state["_sampler_iter"] is not state.get("_ddplab_indices"):
             with self._context.guarded():
-                self._begin(state)
+                self._begin_epoch(state)
         return original(iterator)
 
-    def _begin(self, state: dict[str, Any]) -> None:
+    def _begin_epoch(self, state: dict[str, Any]) -> None:
+        """Wrap the iterator over an epoch's indices. `state` has the loader iterator's fields."""
         sampler, dataset = state["_index_sampler"], state["_dataset"]
         if type(sampler).__hash__ is None or (key := self._keys.get(sampler)) is None:
             return
         is_indexed = not isinstance(dataset, IterableDataset) and hasattr(dataset, "__len__")
-        epoch, epochs = Epoch(len(dataset) if is_indexed else None), self._account.loaders[key][1]
+        epoch, epochs = Epoch(len(dataset) if is_indexed else None), self._record.loaders[key][1]
         batches = state["_sampler_iter"]
-        if self._context.part.leads:
-            batches = self._noted(batches, epoch, _count(sampler) if is_indexed else None)
-        elif (deal := self._context.part.deals.get(key)) and len(epochs) < len(deal.epochs):
-            theirs = deal.epochs[len(epochs)]
-            if theirs.has_trained and is_indexed and theirs.length == epoch.length:
-                batches = self._followed(batches, theirs)
+        if self._context.config.is_capture:
+            batches = self._captured(batches, epoch, _batch_count(sampler) if is_indexed else None)
+        elif (plan := self._context.config.batch_plans.get(key)) and len(epochs) < len(plan.epochs):
+            planned = plan.epochs[len(epochs)]
+            is_same_dataset = is_indexed and planned.dataset_length == epoch.dataset_length
+            if planned.was_trained_on and is_same_dataset:
+                batches = self._replayed(batches, planned)
         epochs.append(epoch)
         state.update(_sampler_iter=batches, _ddplab_indices=batches, _ddplab_epoch=epoch)
 
-    def _noted(self, batches: Iterator[Any], epoch: Epoch, count: int | None) -> Iterator[Any]:
-        is_complete = True
+    def _captured(self, batches: Iterator[Any], epoch: Epoch, count: int | None) -> Iterator[Any]:
+        """Pass a rank's batches of indices through, and record them in `epoch`."""
+        has_room = True
         for batch in batches:
-            is_complete = is_complete and self._room > 0
-            if is_complete and (epoch.length is not None or len(epoch.batches) < 2):
+            has_room = has_room and self._indices_left > 0
+            # Without real indices, two batches are enough to learn the batch size.
+            if has_room and (epoch.dataset_length is not None or len(epoch.batches) < 2):
                 if all(hasattr(index, "__index__") for index in batch):
                     epoch.batches.append([int(index) for index in batch])
                 else:
-                    epoch.length = None
+                    epoch.dataset_length = None
                     epoch.batches.append([0] * len(batch))
-                self._room -= len(batch)
+                self._indices_left -= len(batch)
                 # A loop may stop after the last batch without exhausting this generator.
-                epoch.is_whole = len(epoch.batches) == count
+                epoch.is_complete = len(epoch.batches) == count
             yield batch
-        epoch.is_whole = is_complete
+        epoch.is_complete = has_room
 
-    def _followed(self, batches: Iterator[Any], theirs: Epoch) -> Iterator[Any]:
-        """The ranks' batches, if those are the same epoch in another order, or padded."""
-        pieces = self._context.part.pieces
-        most = len(theirs.batches) * pieces
-        if theirs.is_whole:
-            most = max(most, 2 * (theirs.length or 0))
-        own: Batches = [[int(index) for index in batch] for batch in islice(batches, most)]
-        if fault := _coverage(theirs, own, self._context.part.leaders):
-            coverage = Coverage(self._account.count, self._context.here(), *fault)
-            self._account.coverage = self._account.coverage or coverage
-            return chain(own, batches)
-        dealt: Batches = []
-        for number, batch in enumerate(theirs.batches):
-            mine = own[number * pieces : (number + 1) * pieces]
-            if sorted(chain(*mine)) != sorted(batch):
-                self._account.adjust("gave one process the ranks' order of samples and padding")
-                size = -(-len(batch) // pieces)
-                mine = [batch[start : start + size] for start in range(0, len(batch), size)]
-            dealt += mine
-        return iter(dealt) if theirs.is_whole else chain(dealt, batches)
+    def _replayed(self, batches: Iterator[Any], planned: Epoch) -> Iterator[Any]:
+        """Give the reference run the ranks' global batches, in place of its sampler's `batches`.
+
+        We do that only if the ranks' epoch differs in nothing but order and padding. If the ranks
+        repeated or missed samples, replaying their batches would hide that bug.
+        """
+        config, record = self._context.config, self._record
+        pieces = config.micro_batches
+        limit = len(planned.batches) * pieces  # The sampler may be endless.
+        if planned.is_complete:
+            limit = max(limit, 2 * (planned.dataset_length or 0))
+        sampled: Batches = [[int(index) for index in batch] for batch in islice(batches, limit)]
+        if _has_wrong_samples(planned, sampled, config.distributed_world_size):
+            mismatch = _mismatch(planned, sampled, record.step_calls, self._context.here())
+            record.epoch_mismatch = record.epoch_mismatch or mismatch
+            return chain(sampled, batches)
+        replayed: Batches = []
+        for number, batch in enumerate(planned.batches):
+            parts = sampled[number * pieces : (number + 1) * pieces]
+            if sorted(chain(*parts)) != sorted(batch):
+                record.note_adjustment("gave one process the ranks' order of samples and padding")
+                size = -(-len(batch) // pieces)  # This divides and rounds up.
+                parts = [batch[start : start + size] for start in range(0, len(batch), size)]
+            replayed += parts
+        return iter(replayed) if planned.is_complete else chain(replayed, batches)
 
     def _next_batch(self, original: Any, iterator: Any) -> Any:
-        if not self._context.is_on:
+        if not self._context.is_recording:
             return original(iterator)
         evaluations = self._forwards.evaluations
         self._feeding = {n: fed for n, fed in self._feeding.items() if fed[1] == evaluations}
@@ -157,36 +188,44 @@ class Loaders:
 
     def _after_backward(self) -> None:
         for epoch, _ in self._feeding.values():
-            epoch.has_trained = True
+            epoch.was_trained_on = True
         self._feeding.clear()
 
 
 def _innermost(batch_sampler: Any) -> Any:
+    """Unwrap a batch sampler, which Accelerate and Lightning wrap in their own."""
     while hasattr(batch_sampler, "batch_sampler"):
         batch_sampler = batch_sampler.batch_sampler
     return batch_sampler
 
 
-def _count(batch_sampler: Any) -> int | None:
+def _batch_count(batch_sampler: Any) -> int | None:
     try:
         return len(batch_sampler)
-    except (TypeError, ValueError):  # It, or the sampler inside it, has no length.
+    except (TypeError, ValueError):  # The batch sampler, or the sampler inside it, has no length.
         return None
 
 
-def _coverage(
-    theirs: Epoch, own: Batches, ranks: int
-) -> tuple[int, int, list[int], list[int]] | None:
-    """Coverage's last four fields, or None if padding or `drop_last` explains any difference."""
-    seen, ours = Counter(chain(*theirs.batches)), Counter(chain(*own))
-    batch = max(map(len, theirs.batches), default=1)
-    has_repeats = len(ours) < ours.total()  # It draws with replacement.
-    unpadded = Counter(chain(*(theirs.batches[:-1] if theirs.is_whole else theirs.batches)))
-    is_repeated = not has_repeats and len(unpadded) < unpadded.total()
-    is_repeated |= not has_repeats and seen.total() - len(seen) >= batch + ranks
-    # Padding may fill a last batch that one process drops.
-    is_resized = theirs.is_whole and not -batch < seen.total() - ours.total() <= batch
-    if not (is_repeated or is_resized):
-        return None
-    again = sorted(index for index, count in seen.items() if count > max(ours[index], 1))
-    return seen.total(), ours.total(), again, sorted(ours - seen) if theirs.is_whole else []
+def _has_wrong_samples(planned: Epoch, sampled: Batches, world_size: int) -> bool:
+    """Whether the ranks' epoch differs from the sampler's by more than padding or `drop_last`."""
+    distributed, reference = Counter(chain(*planned.batches)), Counter(chain(*sampled))
+    batch_size = max(map(len, planned.batches), default=1)
+    # Padding and `drop_last` change the size of an epoch by at most one batch.
+    extra = distributed.total() - reference.total()
+    if planned.is_complete and not -batch_size < extra <= batch_size:
+        return True
+    # If the sampler draws with replacement, then repeated samples are no mistake.
+    if len(reference) < reference.total():
+        return False
+    # Padding repeats a few samples, but only in the last batch.
+    unpadded = Counter(chain(*(planned.batches[:-1] if planned.is_complete else planned.batches)))
+    repeats = distributed.total() - len(distributed)
+    return len(unpadded) < unpadded.total() or repeats >= batch_size + world_size
+
+
+def _mismatch(planned: Epoch, sampled: Batches, steps_before: int, stack: Stack) -> EpochMismatch:
+    distributed, reference = Counter(chain(*planned.batches)), Counter(chain(*sampled))
+    repeated = sorted(i for i, count in distributed.items() if count > max(reference[i], 1))
+    missed = sorted(reference - distributed) if planned.is_complete else []
+    totals = distributed.total(), reference.total()
+    return EpochMismatch(steps_before, stack, *totals, repeated, missed)

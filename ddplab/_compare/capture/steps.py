@@ -1,10 +1,14 @@
-"""Hooks on optimizers. What happens at a step is up to the leader or the follower.
+"""Hooks on optimizer.step(), which capture each step on the tape or replay it from the tape.
 
-The N ranks' side of a step: write it to the tape, while there is room.
+    the distributed run (`_Capture`)       the reference run (`_Replay`)
+    --------------------------------       ------------------------------------------------
+    copies the gradients                   compares its gradients, then takes the tape's
+    lets the optimizer update              lets the optimizer update
+    writes gradients and new weights       compares its new weights, then takes the tape's
 
-One process's side of a step: compare it with the tape's, and then take that over.
-
-Parameters and buffers by the names that they have without DDP's wrapper.
+So the reference run's update starts from exactly the ranks' gradients, and its next step starts
+from exactly the ranks' weights. A wrong gradient and a wrong update can be told apart, and rounding
+errors cannot add up from step to step.
 """
 
 import math
@@ -24,39 +28,65 @@ from torch.optim.optimizer import (
 
 from ddplab._compare.capture import tape
 from ddplab._compare.capture.context import Context, random_state
-from ddplab._compare.capture.forwards import Forwards
-from ddplab._compare.records import Gaps, Step
+from ddplab._compare.capture.forwards import ForwardHooks
+from ddplab._compare.records import StepDifference, StepRecord
 from ddplab._record import checksums
 from ddplab._record.hooks import is_outermost
 from ddplab._record.patching import patch
 
-MOST_STEPS = 20_000
-_MOST_ROWS = 2_000_000  # samples whose checksums are kept
+# A run stops keeping a `StepRecord` for each step after this many steps, or this many samples.
+_MAX_STEPS = 20_000
+_MAX_SAMPLES = 2_000_000
+_MAX_NAMED = 3  # A finding names at most this many parameters.
+# From equal gradients, the two runs' updates of a parameter may differ by this share of the update.
+_UPDATE_TOLERANCE = 0.01
+_BUFFER_TOLERANCE = 1e-4  # A buffer may differ by this share of its norm.
+_WRAPPER_PREFIX = re.compile(r"^((module|_orig_mod)\.)+")  # DDP and torch.compile add these.
 
 
-class Role(Protocol):
-    def start(self, number: int, parameters: list[Any]) -> None:
-        """An optimizer has been made, for weights that were neither trained nor loaded."""
+class _TapeUser(Protocol):
+    """What `OptimizerHooks` calls. `_Capture` writes the tape, and `_Replay` reads it."""
 
-    def before(self, optimizer: Any, parameters: list[Any], backward: list[float]) -> None:
-        """The gradients are ready. `backward` has their sums of squares as backward() left them."""
+    def on_new_optimizer(self, number: int, parameters: list[Any]) -> None:
+        """The job has made an optimizer, before it has trained or loaded any weights."""
 
-    def after(self, optimizer: Any, parameters: list[Any], is_plain: bool) -> Gaps | None:
-        """The weights are updated. If `is_plain`, from those gradients and nothing else."""
+    def before_update(
+        self, optimizer: Any, parameters: list[Any], backward_squares: list[float]
+    ) -> None:
+        """The optimizer is about to use the gradients.
+
+        `backward_squares` has each gradient's sum of squares from when backward() ended. The job
+        may have clipped the gradients since then.
+        """
+
+    def after_update(
+        self, optimizer: Any, parameters: list[Any], is_repeatable: bool
+    ) -> StepDifference | None:
+        """The optimizer has updated the weights.
+
+        `is_repeatable` is False if the optimizer drew random numbers or computed further gradients.
+        Equal gradients need not give equal updates in that case.
+        """
 
     def finish(self) -> None: ...
 
 
-class Steps:
-    def __init__(self, context: Context, forwards: Forwards, role: Role) -> None:
-        self._context, self._account = context, context.account
-        self._forwards, self._role = forwards, role
+class OptimizerHooks:
+    """Notices each optimizer step, and adds a `StepRecord` for it to this rank's record."""
+
+    def __init__(self, context: Context, forwards: ForwardHooks) -> None:
+        self._context, self._record, self._forwards = context, context.record, forwards
+        self._tape_user: _TapeUser = (
+            _Capture(context, forwards) if context.config.is_capture else _Replay(context, forwards)
+        )
         self.has_optimizer = False
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._made = self._rows = self._closures = self._random_state = 0
-        self._backwards = -1  # the number of backward passes up to the last step
-        self._stepped: set[int] = set()  # ids of optimizers that stepped since the last backward()
-        self._squares: dict[int, float] = {}  # by parameter
+        self._optimizers_made = self._samples = self._random_state = 0
+        # This is how often the current step() has computed gradients. It is 1 for most optimizers.
+        self._gradient_computations = 0
+        self._backwards = -1  # This many backward passes had run by the last step.
+        self._stepped: set[int] = set()  # These optimizers have stepped since the last backward().
+        self._backward_squares: dict[int, float] = {}  # The keys are the parameters' ids.
         forwards.after_backward.append(self._after_backward)
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
@@ -65,32 +95,33 @@ class Steps:
 
     def finish(self) -> None:
         self._forwards.end_step()
-        self._role.finish()
+        self._tape_user.finish()
 
     def _construct(self, original: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
         self.has_optimizer = True
-        if self._context.is_on:
+        if self._context.is_recording:
             with self._context.guarded():
                 self._optimizers.add(optimizer)
-                self._made += 1
-                # After a load, other weights on one process may be the very bug.
-                if not self._account.has_loaded and not self._account.count:
-                    self._role.start(self._made, _parameters(optimizer))
+                self._optimizers_made += 1
+                # Once the job has loaded weights, the reference run must not copy the ranks'
+                # weights. A load that goes wrong on the ranks may be the bug that we are after.
+                if not self._record.has_loaded_weights and not self._record.step_calls:
+                    self._tape_user.on_new_optimizer(self._optimizers_made, _parameters(optimizer))
 
     def _load(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self._account.has_loaded = True
+        self._record.has_loaded_weights = True
         return original(*args, **kwargs)
 
     def _after_backward(self) -> None:
         every = (p for optimizer in self._optimizers for p in _parameters(optimizer))
         taped = (p for p in every if self._context.rank == 0 or not checksums.is_plain(p))
-        self._squares = {id(p): tape.squares(p.grad) for p in taped}
+        self._backward_squares = {id(p): tape.squares(p.grad) for p in taped}
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        if not self._context.is_on or not is_outermost(sys._getframe(1)):
+        if not self._context.is_recording or not is_outermost(sys._getframe(1)):
             return None
-        self._closures = 0
+        self._gradient_computations = 0
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
             self._gradients_are_ready(optimizer)
@@ -106,70 +137,366 @@ class Steps:
         return args, kwargs | {"closure": run_closure}
 
     def _gradients_are_ready(self, optimizer: Any) -> None:
-        self._closures += 1
-        if self._closures > 1:  # An optimizer such as LBFGS calls its closure several times.
+        self._gradient_computations += 1
+        # An optimizer such as LBFGS calls its closure several times. Only the first call counts.
+        if self._gradient_computations > 1:
             return
         with self._context.guarded():
             parameters = _parameters(optimizer)
             for parameter in (p for p in parameters if p.is_floating_point()):
                 self._forwards.note_dtype(parameter)
             self._inputs = self._forwards.end_step()
-            squares = [self._squares.get(id(parameter), 0.0) for parameter in parameters]
-            self._role.before(optimizer, parameters, squares)
+            squares = [self._backward_squares.get(id(parameter), 0.0) for parameter in parameters]
+            self._tape_user.before_update(optimizer, parameters, squares)
             self._random_state = random_state()
 
     def _after_step(self, optimizer: Any, *_: Any) -> None:
-        if not (self._context.is_on and self._closures and is_outermost(sys._getframe(1))):
+        computations = self._gradient_computations
+        if not (self._context.is_recording and computations and is_outermost(sys._getframe(1))):
             return
         with self._context.guarded():
-            is_plain = self._closures == 1 and random_state() == self._random_state
-            gaps = self._role.after(optimizer, _parameters(optimizer), is_plain)
-            if self._closures > 1:
+            parameters = _parameters(optimizer)
+            is_repeatable = computations == 1 and random_state() == self._random_state
+            difference = self._tape_user.after_update(optimizer, parameters, is_repeatable)
+            if computations > 1:
                 self._forwards.end_step()
-            self._count(optimizer, gaps)
-            if self._context.part.rerun.redraws:
-                torch.rand(1)
-        until = self._context.part.rerun.until
-        if until is not None and self._account.count > until:
+            self._record_step(optimizer, difference)
+            if self._context.config.rerun.shifts_random_state:
+                torch.rand(1)  # This changes the random numbers that the job draws from here on.
+        stop_after = self._context.config.rerun.stop_after
+        if stop_after is not None and self._record.step_calls > stop_after:
             sys.exit()
 
-    def _count(self, optimizer: Any, gaps: Gaps | None) -> None:
-        account = self._account
-        if len(account.losses) != self._backwards or id(optimizer) in self._stepped:
-            account.iterations += 1
-            self._backwards, self._stepped = len(account.losses), set()
+    def _record_step(self, optimizer: Any, difference: StepDifference | None) -> None:
+        record = self._record
+        # Optimizers that step after the same backward pass share one step number.
+        if len(record.losses) != self._backwards or id(optimizer) in self._stepped:
+            record.last_step_number += 1
+            self._backwards, self._stepped = len(record.losses), set()
         self._stepped.add(id(optimizer))
-        self._rows += len(self._inputs.rows)
-        # The ranks together have as many rows as one process.
-        most = _MOST_ROWS // (self._context.part.leaders if self._context.part.leads else 1)
-        if account.count < MOST_STEPS and (self._rows <= most or not account.steps):
-            every = _parameters(optimizer)
-            some = every[:: len(every) // 4 + 1]
-            weights = sum(map(tape.squares, some)) if all(map(checksums.is_plain, some)) else None
-            places = self._context.here(), self._forwards.backward
-            account.steps.append(Step(account.iterations, *places, self._inputs, weights, gaps))
-        account.count += 1
+        self._samples += len(self._inputs.samples)
+        # Each rank gets its share of the limit, so that both runs stop recording at the same step.
+        config = self._context.config
+        limit = _MAX_SAMPLES // (config.distributed_world_size if config.is_capture else 1)
+        if record.step_calls < _MAX_STEPS and (self._samples <= limit or not record.steps):
+            parameters = _parameters(optimizer)
+            some = parameters[:: len(parameters) // 4 + 1]
+            squares = sum(map(tape.squares, some)) if all(map(checksums.is_plain, some)) else None
+            stacks = self._context.here(), self._forwards.backward_stack
+            step = StepRecord(record.last_step_number, *stacks, self._inputs, squares, difference)
+            record.steps.append(step)
+        record.step_calls += 1
+
+
+class _Capture:
+    """Writes the distributed run's steps to the tape, until the allowed disk space is used up."""
+
+    def __init__(self, context: Context, forwards: ForwardHooks) -> None:
+        self._context, self._forwards = context, forwards
+        self._bytes_left: float = context.config.max_tape_bytes
+        self._has_ended = False
+        self._entry: tape.Entry | None = None
+        self._buffers: dict[str, int] = {}  # This holds each buffer's checksum as last written.
+
+    def on_new_optimizer(self, number: int, parameters: list[Any]) -> None:
+        if all(map(tape.can_be_taped, parameters)) and self._reserve_space(parameters, copies=1):
+            with tape.path(self._context.config, self._context.rank, number).open("wb") as file:
+                pickle.dump(tape.Entry(list(map(tape.from_parameter, parameters))), file)
+
+    def before_update(
+        self, optimizer: Any, parameters: list[Any], backward_squares: list[float]
+    ) -> None:
+        record = self._context.record
+        # The tape ends when the step records end, which happens in a very long run.
+        self._has_ended |= record.step_calls > len(record.steps)
+        if not all(map(tape.can_be_taped, parameters)):
+            record.why_not_replayed = (
+                "a parameter is sharded in a way that ddplab cannot put together"
+            )
+            self._has_ended = True
+        self._has_ended = self._has_ended or not self._reserve_space(parameters, copies=2)
+        if self._has_ended:
+            self._entry = None
+            return
+        to_write = list(map(tape.from_parameter, parameters))
+        self._entry = tape.Entry(to_write, tape.settings(optimizer))
+        for taped, parameter, squares in zip(to_write, parameters, backward_squares, strict=True):
+            taped.weight_squares_before = tape.norm(taped.weights) ** 2
+            taped.backward_squares = squares
+            taped.gradient = None if parameter.grad is None else tape.copy(parameter.grad)
+
+    def after_update(self, optimizer: Any, parameters: list[Any], is_repeatable: bool) -> None:
+        if (entry := self._entry) is None:
+            return
+        for taped, parameter in zip(entry.parameters, parameters, strict=True):
+            taped.weights = tape.view(parameter)
+        if self._context.rank == 0:
+            for name, buffer in _named_buffers(self._forwards.models).items():
+                if self._buffers.get(name) != (checksum := checksums.of_tensor(buffer)):
+                    self._buffers[name], entry.buffers[name] = checksum, tape.view(buffer)
+                    self._bytes_left -= entry.buffers[name].nbytes
+        with tape.path(self._context.config, self._context.rank).open("ab") as file:
+            pickle.dump(entry, file, pickle.HIGHEST_PROTOCOL)
+        self._entry = None
+
+    def finish(self) -> None:
+        pass
+
+    def _reserve_space(self, parameters: list[Any], copies: int) -> bool:
+        """Reserve space on the tape for these parameters. Returns whether this rank writes them.
+
+        A rank does not write parameters that no longer fit. Only rank 0 writes unsharded ones.
+        """
+        is_sharded = any(hasattr(parameter.data, "to_local") for parameter in parameters)
+        if self._context.rank and not is_sharded:
+            return False
+        size = copies * sum(tape.local(p).numel() * max(p.element_size(), 4) for p in parameters)
+        size *= self._context.config.distributed_world_size if is_sharded else 1
+        if size > self._bytes_left:
+            return False
+        self._bytes_left -= size
+        return True
+
+
+class _Replay:
+    """Compares each reference step with the tape, and then takes the tape's values."""
+
+    def __init__(self, context: Context, forwards: ForwardHooks) -> None:
+        self._context, self._record, self._forwards = context, context.record, forwards
+        self._tape = self._reader(None)
+        # Between `before_update` and `after_update`, this holds the step's entry on the tape, the
+        # differences so far, the parameters' names, and their values before the update.
+        self._step: tuple[tape.Entry, StepDifference, list[str], list[tape.Array]] | None = None
+        self._original_rates: list[Any] = []
+        self._taped_buffers: dict[str, tape.Array] = {}  # These are rank 0's latest values.
+        self._first_buffer_checksums: dict[str, int] = {}
+        self._noise = torch.Generator().manual_seed(0)
+
+    def _reader(self, optimizer_number: int | None) -> tape.Reader:
+        config = self._context.config
+        ranks = range(config.distributed_world_size)
+        return tape.Reader(tape.path(config, rank, optimizer_number) for rank in ranks)
+
+    def on_new_optimizer(self, number: int, parameters: list[Any]) -> None:
+        reader = self._reader(number)
+        entry = reader.next()
+        reader.close()
+        if entry and tape.fits(entry, parameters):
+            for taped, parameter in zip(entry.parameters, parameters, strict=True):
+                if not np.array_equal(taped.weights, tape.view(parameter), equal_nan=True):
+                    # On real GPUs, DTensor gives each shard different random numbers. On the CPU
+                    # it does not, so identical shards in a rehearsal are not the job's fault.
+                    if taped.has_identical_shards and not self._context.config.is_rehearsal:
+                        self._record.identical_shards = taped.shape, self._context.here()
+                    self._record.note_adjustment("gave one process the ranks' starting weights")
+                    tape.put(taped.weights, parameter)
+
+    def before_update(
+        self, optimizer: Any, parameters: list[Any], backward_squares: list[float]
+    ) -> None:
+        self._step, entry = None, self._tape.next()
+        if entry is None:
+            return
+        if not tape.fits(entry, parameters):
+            distributed = sum(taped.weights.size for taped in entry.parameters)
+            reference = sum(parameter.numel() for parameter in parameters)
+            self._record.why_not_replayed = (
+                f"rank 0's optimizer holds {distributed:,} weights, and one process's {reference:,}"
+                if distributed != reference
+                else "the optimizer's parameters have other shapes on one process"
+            )
+            self._tape.close()
+            return
+        weights = list(map(tape.copy, parameters))
+        names = _parameter_names(self._forwards.models, parameters)
+        difference = _compare_gradients(entry, parameters, names, weights, backward_squares)
+        self._allow_for_a_scaled_rate(optimizer, entry.settings)
+        for name, value in tape.settings(optimizer).items():
+            if not math.isclose(entry.settings.get(name, value), value, rel_tol=1e-6):
+                difference.settings[name] = entry.settings[name], value
+        for taped, parameter in zip(entry.parameters, parameters, strict=True):
+            _copy_gradient(taped, parameter)
+        self._step = entry, difference, names, weights
+
+    def after_update(
+        self, optimizer: Any, parameters: list[Any], is_repeatable: bool
+    ) -> StepDifference | None:
+        for group, rate in zip(optimizer.param_groups, self._original_rates, strict=False):
+            group["lr"] = rate
+        self._original_rates = []
+        if self._step is None:
+            self._after_untaped_step(parameters)
+            return None
+        (entry, difference, names, before), self._step = self._step, None
+        every = zip(names, entry.parameters, parameters, before, strict=True)
+        for name, taped, parameter, old in every:
+            new = tape.view(parameter)
+            if np.array_equal(taped.weights, new):
+                continue
+            gap, update = tape.norm(taped.weights - new), tape.norm(new - old)
+            rounding = torch.finfo(parameter.dtype).eps * tape.norm(new)
+            allowed = 0 if difference.settings else _UPDATE_TOLERANCE * update + rounding
+            is_sparse = parameter.grad is not None and parameter.grad.is_sparse
+            if is_repeatable and not is_sparse and gap > allowed:
+                difference.update_gaps[name] = gap / max(update, tape.norm(taped.weights - old))
+            tape.put(taped.weights, parameter)
+        difference.buffers = self._differing_buffers(entry)
+        return difference
+
+    def finish(self) -> None:
+        self._tape.close()
+
+    def _allow_for_a_scaled_rate(self, optimizer: Any, settings: tape.Settings) -> None:
+        """Use the ranks' learning rate for this step, if the job scales its rate with the batch.
+
+        Suppose that the job sets `lr = 0.1 * world_size`. On one process it chooses 0.1, because it
+        does not know that we doubled its batch to match two ranks. The ranks' 0.2 is the right rate
+        for that batch. The same goes for a job that scales by the square root.
+        """
+        scale, groups = self._record.batch_scale, optimizer.param_groups
+        rates = [rate for name, rate in settings.items() if name.startswith("lr")]
+        if scale == 1 or len(rates) != len(groups) or not any(rates):
+            return
+        for factor in (scale, math.sqrt(scale)):
+            pairs = list(zip(groups, rates, strict=True))
+            if all(math.isclose(factor * g["lr"], rate, rel_tol=1e-6) for g, rate in pairs):
+                self._original_rates = [group["lr"] for group in groups]
+                for group, rate in pairs:
+                    group["lr"] = rate
+                self._record.has_scaled_rate = True
+                self._record.note_adjustment(
+                    f"gave one process the ranks' learning rate, {factor:.3g} times its own, "
+                    "to go with that batch"
+                )
+                return
+
+    def _differing_buffers(self, entry: tape.Entry) -> list[str]:
+        """The names of the buffers that differ from rank 0's buffers after this step."""
+        self._taped_buffers |= entry.buffers
+        differing = []
+        for name, buffer in _named_buffers(self._forwards.models).items():
+            checksum = checksums.of_tensor(buffer)
+            if self._first_buffer_checksums.setdefault(name, checksum) != checksum:
+                self._record.has_changing_buffers = True
+            taped, values = self._taped_buffers.get(name), tape.view(buffer)
+            if taped is None or taped.shape != values.shape or np.array_equal(taped, values):
+                continue
+            if tape.norm(taped * 1.0 - values) > _BUFFER_TOLERANCE * tape.norm(values):
+                differing.append(name)
+                if self._context.config.rerun.copies_buffers:
+                    tape.put(taped, buffer)
+        return differing
+
+    def _after_untaped_step(self, parameters: list[Any]) -> None:
+        """After a step that is not on the tape, record a sample of the weights.
+
+        One kind of rerun also adds a rounding error to the weights in each such step. The distance
+        between the two runs' last samples then shows how far rounding alone makes this job drift.
+        """
+        if self._context.config.rerun.adds_rounding_error:
+            for data in map(tape.local, parameters):
+                noise = torch.randn(data.shape, generator=self._noise).to(data.device)
+                data.mul_(1 + torch.finfo(torch.float32).eps * noise)
+        flat = (tape.local(p).reshape(-1) for p in parameters[:: len(parameters) // 16 + 1])
+        self._record.final_weights = [w for data in flat for w in data[:64].abs().tolist()]
+
+
+def _copy_gradient(taped: tape.TapedParameter, parameter: Any) -> None:
+    """Replace a parameter's gradient with the ranks', so that the optimizers' states stay equal.
+
+    Adam divides by the size of the gradient. Where a gradient is nearly zero, a mere rounding error
+    would otherwise turn into a full-sized update.
+    """
+    if taped.gradient is None:
+        parameter.grad = None
+    elif parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)
+    if parameter.grad is not None and not parameter.grad.is_sparse:
+        tape.put(taped.gradient, parameter.grad)
+
+
+def _compare_gradients(
+    entry: tape.Entry,
+    parameters: list[Any],
+    names: list[str],
+    weights: list[tape.Array],
+    backward_squares: list[float],
+) -> StepDifference:
+    """Measure how this step's gradients, and the weights before it, differ from the tape's."""
+    gaps, changed, missing = {}, [], []
+    distributed_squares = reference_squares = 0.0
+    for name, taped, parameter, old in zip(
+        names, entry.parameters, parameters, weights, strict=True
+    ):
+        distributed = np.zeros_like(old) if taped.gradient is None else taped.gradient
+        reference = np.zeros_like(old) if parameter.grad is None else tape.view(parameter.grad)
+        if not np.isfinite(reference).all():  # An element that is NaN or inf in both runs is equal.
+            is_bad = ~np.isfinite(distributed) & ~np.isfinite(reference)
+            distributed = np.where(is_bad, 0, distributed)
+            reference = np.where(is_bad, 0, reference)
+        gap = tape.norm(distributed - reference)
+        gaps[name] = math.inf if math.isnan(gap) else gap
+        distributed_norm, reference_norm = tape.norm(distributed), tape.norm(reference)
+        distributed_squares += distributed_norm**2
+        reference_squares += reference_norm**2
+        if reference_norm and not distributed_norm:
+            missing.append(name)
+        expected = taped.weight_squares_before
+        if abs(tape.norm(old) ** 2 - expected) > 1e-5 * expected:
+            changed.append(name)
+    total_gap = math.hypot(*gaps.values())
+
+    # The two gradients' inner product follows from |a - b|^2 = |a|^2 + |b|^2 - 2ab. If the cosine
+    # between them is 1 or -1, then one gradient is a multiple of the other.
+    product = (distributed_squares + reference_squares - total_gap**2) / 2
+    is_parallel = product**2 > (1 - 1e-4) * distributed_squares * reference_squares > 0
+
+    # The same comparison for the moment when backward() ended, from each parameter's norm alone.
+    distributed_norms = np.sqrt([taped.backward_squares for taped in entry.parameters])
+    reference_norms = np.sqrt(backward_squares)
+    distributed_then, reference_then = tape.norm(distributed_norms), tape.norm(reference_norms)
+    gap_then = tape.norm(distributed_norms - reference_norms)
+    return StepDifference(
+        distributed_norm=math.sqrt(distributed_squares),
+        reference_norm=math.sqrt(reference_squares),
+        gradient_gap=total_gap,
+        worst_parameters=sorted(gaps, key=lambda name: -gaps[name])[:_MAX_NAMED],
+        differing_count=sum(gap >= 0.01 * total_gap for gap in gaps.values()),
+        ratio=product / reference_squares if is_parallel else None,
+        backward_ratio=distributed_then / reference_then if reference_then else None,
+        relative_backward_gap=gap_then / reference_then if reference_then else math.inf,
+        was_edited=not (
+            _is_close(distributed_then**2, distributed_squares)
+            and _is_close(reference_then**2, reference_squares)
+        ),
+        changed_before=changed,
+        missing_gradients=[name for name in missing if gaps[name] >= 0.01 * total_gap],
+    )
+
+
+def _is_close(first: float, second: float) -> bool:
+    return math.isclose(first, second, rel_tol=1e-5)
 
 
 def _parameters(optimizer: Any) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-_WRAPPERS = re.compile(r"^((module|_orig_mod)\.)+")
-
-
-def parameter_names(models: Iterable[torch.nn.Module], parameters: list[Any]) -> list[str]:
-    known = {id(p): _WRAPPERS.sub("", n) for m in _by_size(models) for n, p in m.named_parameters()}
+def _parameter_names(models: Iterable[torch.nn.Module], parameters: list[Any]) -> list[str]:
+    """Each parameter's name in its model, without a prefix such as DDP's `module.`."""
+    known = {
+        id(p): _WRAPPER_PREFIX.sub("", n) for m in _by_size(models) for n, p in m.named_parameters()
+    }
     names = [known.get(id(p), f"parameter {n}") for n, p in enumerate(parameters)]
-    if len(set(names)) < len(names):  # Two models each have a `weight`.
+    if len(set(names)) < len(names):  # For example, two models each have a `weight`.
         return [f"{name} (parameter {n})" for n, name in enumerate(names)]
     return names
 
 
-def named_buffers(models: Iterable[torch.nn.Module]) -> dict[str, torch.Tensor]:
-    """A name that several models have is left out, since either might be meant."""
+def _named_buffers(models: Iterable[torch.nn.Module]) -> dict[str, torch.Tensor]:
+    """The models' buffers by name. If two buffers have the same name, both are left out."""
     known = {
-        id(buffer): (_WRAPPERS.sub("", name), buffer)
+        id(buffer): (_WRAPPER_PREFIX.sub("", name), buffer)
         for model in _by_size(models)
         for name, buffer in model.named_buffers()
         if checksums.is_plain(buffer) and not torch.nn.parameter.is_lazy(buffer)
@@ -181,262 +508,10 @@ def named_buffers(models: Iterable[torch.nn.Module]) -> dict[str, torch.Tensor]:
 
 
 def _by_size(models: Iterable[torch.nn.Module]) -> list[torch.nn.Module]:
-    """The largest come last, so that their names win over those within a part."""
+    """Sort the models so that the largest comes last.
+
+    A job may call both `model` and `model.encoder`. The name from the larger model should win, so
+    that a parameter is called `encoder.weight` and not just `weight`.
+    """
     every = list(models)
     return sorted(every, key=lambda m: sum(1 for _ in m.modules())) if len(every) > 1 else every
-
-
-class Leader:
-    def __init__(self, context: Context, forwards: Forwards) -> None:
-        self._context, self._forwards = context, forwards
-        self._room: float = context.part.room
-        self._has_ended = False
-        self._entry: tape.Entry | None = None
-        self._buffers: dict[str, int] = {}  # checksums, as on the tape
-
-    def start(self, number: int, parameters: list[Any]) -> None:
-        if all(map(tape.can_be_taped, parameters)) and self._takes_room(parameters, copies=1):
-            with tape.path(self._context.part, self._context.rank, number).open("wb") as file:
-                pickle.dump(tape.Entry(list(map(tape.piece, parameters))), file)
-
-    def before(self, optimizer: Any, parameters: list[Any], backward: list[float]) -> None:
-        account = self._context.account
-        self._has_ended |= account.count > len(account.steps)
-        if not all(map(tape.can_be_taped, parameters)):
-            account.unfollowed = "a parameter is sharded in a way that ddplab cannot put together"
-            self._has_ended = True
-        self._has_ended = self._has_ended or not self._takes_room(parameters, copies=2)
-        if self._has_ended:
-            self._entry = None
-            return
-        self._entry = tape.Entry(list(map(tape.piece, parameters)), tape.settings(optimizer))
-        for piece, parameter, squares in zip(self._entry.pieces, parameters, backward, strict=True):
-            piece.before, piece.backward = tape.norm(piece.weights) ** 2, squares
-            piece.gradient = None if parameter.grad is None else tape.copy(parameter.grad)
-
-    def after(self, optimizer: Any, parameters: list[Any], is_plain: bool) -> None:
-        if (entry := self._entry) is None:
-            return
-        for piece, parameter in zip(entry.pieces, parameters, strict=True):
-            piece.weights = tape.view(parameter)
-        if self._context.rank == 0:
-            for name, buffer in named_buffers(self._forwards.models).items():
-                if self._buffers.get(name) != (checksum := checksums.of_tensor(buffer)):
-                    self._buffers[name], entry.buffers[name] = checksum, tape.view(buffer)
-                    self._room -= entry.buffers[name].nbytes
-        with tape.path(self._context.part, self._context.rank).open("ab") as file:
-            pickle.dump(entry, file, pickle.HIGHEST_PROTOCOL)
-        self._entry = None
-
-    def finish(self) -> None:
-        pass
-
-    def _takes_room(self, parameters: list[Any], copies: int) -> bool:
-        """Reserve room on the tape for these parameters, if this rank is to write them.
-
-        It is not if they do not fit. Only rank 0 writes unsharded parameters.
-        """
-        is_sharded = any(hasattr(parameter.data, "to_local") for parameter in parameters)
-        if self._context.rank and not is_sharded:
-            return False
-        size = copies * sum(tape.local(p).numel() * max(p.element_size(), 4) for p in parameters)
-        size *= self._context.part.leaders if is_sharded else 1
-        if size > self._room:
-            return False
-        self._room -= size
-        return True
-
-
-_NAMED = 3  # the most parameters that a finding names
-_OF_AN_UPDATE = 0.01  # the relative difference allowed in an update from equal gradients
-_OF_A_BUFFER = 1e-4  # and in a buffer
-
-
-class Follower:
-    def __init__(self, context: Context, forwards: Forwards) -> None:
-        self._context, self._account, self._forwards = context, context.account, forwards
-        self._tape = self._reader(None)
-        self._step: tuple[tape.Entry, Gaps, list[str], list[tape.Array]] | None = None
-        self._own_rates: list[Any] = []
-        self._buffers: dict[str, tape.Array] = {}  # rank 0's
-        self._first_buffers: dict[str, int] = {}
-        self._noise = torch.Generator().manual_seed(0)
-
-    def _reader(self, start: int | None) -> tape.Reader:
-        part = self._context.part
-        return tape.Reader(tape.path(part, rank, start) for rank in range(part.leaders))
-
-    def start(self, number: int, parameters: list[Any]) -> None:
-        reader = self._reader(number)
-        entry = reader.next()
-        reader.close()
-        if entry and tape.fits(entry, parameters):
-            for piece, parameter in zip(entry.pieces, parameters, strict=True):
-                if not np.array_equal(piece.weights, tape.view(parameter), equal_nan=True):
-                    # On a GPU, unlike here, DTensor gives each shard its own random numbers.
-                    if piece.has_twin_shards and not self._context.part.is_rehearsal:
-                        self._account.twin_shards = piece.shape, self._context.here()
-                    self._account.adjust("gave one process the ranks' starting weights")
-                    tape.put(piece.weights, parameter)
-
-    def before(self, optimizer: Any, parameters: list[Any], backward: list[float]) -> None:
-        self._step, entry = None, self._tape.next()
-        if entry is None:
-            return
-        if not tape.fits(entry, parameters):
-            theirs = sum(piece.weights.size for piece in entry.pieces)
-            ours = sum(parameter.numel() for parameter in parameters)
-            self._account.unfollowed = (
-                f"rank 0's optimizer holds {theirs:,} weights, and one process's {ours:,}"
-                if theirs != ours
-                else "the optimizer's parameters have other shapes on one process"
-            )
-            self._tape.close()
-            return
-        weights = list(map(tape.copy, parameters))
-        called = parameter_names(self._forwards.models, parameters)
-        gaps = _gradient_gaps(entry, parameters, called, weights, backward)
-        self._allow_for_a_scaled_rate(optimizer, entry.settings)
-        for name, own in tape.settings(optimizer).items():
-            if not math.isclose(entry.settings.get(name, own), own, rel_tol=1e-6):
-                gaps.settings[name] = entry.settings[name], own
-        for piece, parameter in zip(entry.pieces, parameters, strict=True):
-            _take_gradient(piece, parameter)
-        self._step = entry, gaps, called, weights
-
-    def after(self, optimizer: Any, parameters: list[Any], is_plain: bool) -> Gaps | None:
-        for group, rate in zip(optimizer.param_groups, self._own_rates, strict=False):
-            group["lr"] = rate
-        self._own_rates = []
-        if self._step is None:
-            self._go_on_alone(parameters)
-            return None
-        (entry, gaps, called, before), self._step = self._step, None
-        every = zip(called, entry.pieces, parameters, before, strict=True)
-        for name, piece, parameter, old in every:
-            new = tape.view(parameter)
-            if np.array_equal(piece.weights, new):
-                continue
-            gap, update = tape.norm(piece.weights - new), tape.norm(new - old)
-            rounding = torch.finfo(parameter.dtype).eps * tape.norm(new)
-            allowed = 0 if gaps.settings else _OF_AN_UPDATE * update + rounding
-            is_sparse = parameter.grad is not None and parameter.grad.is_sparse
-            if is_plain and not is_sparse and gap > allowed:
-                gaps.updates[name] = gap / max(update, tape.norm(piece.weights - old))
-            tape.put(piece.weights, parameter)
-        gaps.buffers = self._differing_buffers(entry)
-        return gaps
-
-    def finish(self) -> None:
-        self._tape.close()
-
-    def _allow_for_a_scaled_rate(self, optimizer: Any, theirs: tape.Settings) -> None:
-        """Use the ranks' learning rate for this step, if the job scales it with the global batch.
-
-        The job does not know that we enlarged one process's batch, so its own rate is too small
-        by that factor, or by the factor's square root.
-        """
-        scale, groups = self._account.scale, optimizer.param_groups
-        rates = [rate for name, rate in theirs.items() if name.startswith("lr")]
-        if scale == 1 or len(rates) != len(groups) or not any(rates):
-            return
-        for factor in (scale, math.sqrt(scale)):
-            pairs = list(zip(groups, rates, strict=True))
-            if all(math.isclose(factor * g["lr"], rate, rel_tol=1e-6) for g, rate in pairs):
-                self._own_rates = [group["lr"] for group in groups]
-                for group, rate in pairs:
-                    group["lr"] = rate
-                self._account.has_scaled_rate = True
-                self._account.adjust(
-                    f"gave one process the ranks' learning rate, {factor:.3g} times its own, "
-                    "to go with that batch"
-                )
-                return
-
-    def _differing_buffers(self, entry: tape.Entry) -> list[str]:
-        self._buffers |= entry.buffers
-        differing = []
-        for name, buffer in named_buffers(self._forwards.models).items():
-            checksum = checksums.of_tensor(buffer)
-            if self._first_buffers.setdefault(name, checksum) != checksum:
-                self._account.has_moving_buffers = True
-            theirs, ours = self._buffers.get(name), tape.view(buffer)
-            if theirs is None or theirs.shape != ours.shape or np.array_equal(theirs, ours):
-                continue
-            if tape.norm(theirs * 1.0 - ours) > _OF_A_BUFFER * tape.norm(ours):
-                differing.append(name)
-                if self._context.part.rerun.takes_buffers:
-                    tape.put(theirs, buffer)
-        return differing
-
-    def _go_on_alone(self, parameters: list[Any]) -> None:
-        """After a step that is not on the tape, note a sample of the weights.
-
-        A rerun adds a rounding error to each such step. The distance between the two runs' samples
-        then shows how far rounding alone makes this job drift.
-        """
-        if self._context.part.rerun.nudges:
-            for data in map(tape.local, parameters):
-                noise = torch.randn(data.shape, generator=self._noise).to(data.device)
-                data.mul_(1 + torch.finfo(torch.float32).eps * noise)
-        flat = (tape.local(p).reshape(-1) for p in parameters[:: len(parameters) // 16 + 1])
-        self._account.weights = [w for data in flat for w in data[:64].abs().tolist()]
-
-
-def _take_gradient(piece: tape.Piece, parameter: Any) -> None:
-    """Replace the gradient with the ranks', so that the optimizers' states stay equal.
-
-    Adam divides by a gradient's size, so a rounding error near zero would become a whole step.
-    """
-    if piece.gradient is None:
-        parameter.grad = None
-    elif parameter.grad is None:
-        parameter.grad = torch.zeros_like(parameter)
-    if parameter.grad is not None and not parameter.grad.is_sparse:
-        tape.put(piece.gradient, parameter.grad)
-
-
-def _gradient_gaps(
-    entry: tape.Entry,
-    parameters: list[Any],
-    called: list[str],
-    weights: list[tape.Array],
-    backward: list[float],
-) -> Gaps:
-    gaps, changed, missing = {}, [], []
-    theirs2 = ours2 = 0.0
-    for name, piece, parameter, own in zip(called, entry.pieces, parameters, weights, strict=True):
-        theirs = np.zeros_like(own) if piece.gradient is None else piece.gradient
-        ours = np.zeros_like(own) if parameter.grad is None else tape.view(parameter.grad)
-        if not np.isfinite(ours).all():  # NaN in both runs is no difference.
-            is_bad = ~np.isfinite(theirs) & ~np.isfinite(ours)
-            theirs, ours = np.where(is_bad, 0, theirs), np.where(is_bad, 0, ours)
-        gap, their_norm, our_norm = map(tape.norm, (theirs - ours, theirs, ours))
-        gaps[name] = math.inf if math.isnan(gap) else gap
-        theirs2, ours2 = theirs2 + their_norm**2, ours2 + our_norm**2
-        if our_norm and not their_norm:
-            missing.append(name)
-        if abs(tape.norm(own) ** 2 - piece.before) > 1e-5 * piece.before:
-            changed.append(name)
-    whole = math.hypot(*gaps.values())
-    product = (theirs2 + ours2 - whole**2) / 2  # the gradients' inner product
-    is_parallel = product**2 > (1 - 1e-4) * theirs2 * ours2 > 0
-    their_norms, our_norms = np.sqrt([piece.backward for piece in entry.pieces]), np.sqrt(backward)
-    then, our_then = tape.norm(their_norms), tape.norm(our_norms)
-    return Gaps(
-        theirs=math.sqrt(theirs2),
-        ours=math.sqrt(ours2),
-        gradients=dict(sorted(gaps.items(), key=lambda pair: -pair[1])[:_NAMED]),
-        gradient=whole,
-        differing=sum(gap >= 0.01 * whole for gap in gaps.values()),
-        ratio=product / ours2 if is_parallel else None,
-        backward_ratio=then / our_then if our_then else None,
-        backward_gap=tape.norm(their_norms - our_norms) / our_then if our_then else math.inf,
-        is_edited=not (_is_close(then**2, theirs2) and _is_close(our_then**2, ours2)),
-        changed_before=changed,
-        missing=[name for name in missing if gaps[name] >= 0.01 * whole],
-    )
-
-
-def _is_close(first: float, second: float) -> bool:
-    return math.isclose(first, second, rel_tol=1e-5)

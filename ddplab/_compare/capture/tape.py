@@ -1,4 +1,11 @@
-"""The tape: each step's gradients and weights, as the ranks write them and one process reads."""
+"""The tape: the files in which the distributed run stores each step's gradients and weights.
+
+A tape file is a sequence of pickled `Entry` objects, one for each optimizer step. Under DDP, every
+rank should have the same gradients and weights, so only rank 0 writes. Under FSDP, each rank has a
+shard of every parameter. Each rank then writes its own file, and `Reader` joins the shards.
+
+Values are stored as NumPy arrays. The first few functions convert between those and tensors.
+"""
 
 import math
 import pickle
@@ -10,40 +17,47 @@ from typing import Any
 import numpy as np
 import torch
 
-from ddplab._compare.records import Part
+from ddplab._compare.records import RunConfig
 
-Array = Any
+Array = Any  # This stands for a NumPy array.
 Settings = dict[str, float]
 
 
 @dataclass
-class Piece:
-    """A parameter, or one rank's shard of it."""
+class TapedParameter:
+    """One parameter in one step, or one rank's shard of that parameter."""
 
-    shape: tuple[int, ...]  # of the whole
-    offsets: tuple[int, ...] | None  # None if this is the whole
-    weights: Array  # after the step
+    shape: tuple[int, ...]  # This is the shape of the whole parameter, even in a shard.
+    # A shard starts at these indices in the whole parameter. None means that this is no shard.
+    offsets: tuple[int, ...] | None
+    weights: Array  # These are the values after the step.
     gradient: Array | None = None
-    before: float = 0.0  # the weights' sum of squares, before the step
-    backward: float = 0.0  # the gradient's, when backward() ended
-    has_twin_shards: bool = False  # Two shards are equal, and not by being constant.
+    # Two sums of squares stand in for further copies, to save disk space. The first is that of the
+    # weights before the step. The second is that of the gradient as backward() left it.
+    weight_squares_before: float = 0.0
+    backward_squares: float = 0.0
+    # Two ranks' shards hold the same varied values, so both ranks drew the same random numbers.
+    has_identical_shards: bool = False
 
 
 @dataclass
 class Entry:
-    pieces: list[Piece]
+    """One optimizer step, or the weights with which an optimizer was made."""
+
+    parameters: list[TapedParameter]
     settings: Settings = field(default_factory=dict)
-    buffers: dict[str, Array] = field(default_factory=dict)  # those that have changed
+    # Only the buffers that changed since the previous entry are stored.
+    buffers: dict[str, Array] = field(default_factory=dict)
 
 
 def local(tensor: Any) -> torch.Tensor:
-    """A DTensor's shard, or else the tensor. Writing to it changes the tensor."""
+    """This rank's shard of a DTensor, or else the tensor's data. No copy is made."""
     data: torch.Tensor = tensor.data
     return data.to_local() if hasattr(data, "to_local") else data
 
 
 def view(tensor: Any) -> Array:
-    """Its values, to be read at once: they may change with the tensor."""
+    """The tensor as a NumPy array. The two may share memory, so use the array at once."""
     data = local(tensor)
     data = data.to_dense() if data.is_sparse else data
     return (data.float() if data.dtype == torch.bfloat16 else data).numpy(force=True)
@@ -54,6 +68,7 @@ def copy(tensor: Any) -> Array:
 
 
 def put(values: Array, tensor: Any) -> None:
+    """Overwrite the tensor with these values."""
     local(tensor).copy_(torch.from_numpy(np.asarray(values)))
 
 
@@ -63,26 +78,34 @@ def norm(values: Array) -> float:
 
 
 def squares(tensor: Any) -> float:
+    """The sum of the squared elements, or 0 for None."""
     return 0.0 if tensor is None else norm(view(tensor)) ** 2
 
 
-def piece(parameter: Any) -> Piece:
+def from_parameter(parameter: Any) -> TapedParameter:
     offsets = None
     if hasattr(parameter.data, "to_local"):
-        (chunk,) = parameter.data.__create_chunk_list__()  # as for a distributed checkpoint
+        (chunk,) = parameter.data.__create_chunk_list__()  # Distributed checkpoints use this too.
         offsets = tuple(chunk.offsets)
-    return Piece(tuple(parameter.shape), offsets, view(parameter))
+    return TapedParameter(tuple(parameter.shape), offsets, view(parameter))
 
 
 def can_be_taped(parameter: Any) -> bool:
-    """Whether its shards and its gradient's are plain blocks, and not partial sums, for example."""
+    """Whether the parameter has values, and any shards of it can simply be put side by side.
+
+    That is not so for a DTensor whose ranks hold partial sums, for example.
+    """
     if torch.nn.parameter.is_lazy(parameter) or parameter.is_meta:
         return False
-    ways = [*getattr(parameter.data, "placements", ()), *getattr(parameter.grad, "placements", ())]
-    return all(type(way).__name__ in ("Shard", "Replicate") for way in ways)
+    placements = [
+        *getattr(parameter.data, "placements", ()),
+        *getattr(parameter.grad, "placements", ()),
+    ]
+    return all(type(placement).__name__ in ("Shard", "Replicate") for placement in placements)
 
 
 def settings(optimizer: Any) -> Settings:
+    """The optimizer's learning rate and similar settings, under the names that a finding shows."""
     found: Settings = {}
     for number, group in enumerate(optimizer.param_groups):
         where = f" of group {number}" if len(optimizer.param_groups) > 1 else ""
@@ -96,20 +119,21 @@ def settings(optimizer: Any) -> Settings:
     return found
 
 
-def path(part: Part, rank: int, start: int | None = None) -> Path:
-    """`start` is an optimizer's number, for the weights with which it was made."""
-    return part.folder / f"{part.tape}.{rank}.{'steps' if start is None else start}.tape"
+def path(config: RunConfig, rank: int, optimizer_number: int | None = None) -> Path:
+    """The file of a rank's steps or, given an optimizer's number, of its starting weights."""
+    content = "steps" if optimizer_number is None else optimizer_number
+    return config.folder / f"{config.capture_name}.{rank}.{content}.tape"
 
 
 class Reader:
     def __init__(self, paths: Iterable[Path]) -> None:
-        """The first path is rank 0's. The others exist only for sharded parameters."""
+        """`paths` has a file for each rank. Without sharded parameters, only rank 0's exists."""
         first, *others = paths
         found = [first, *filter(Path.exists, others)] if first.exists() else []
         self._files = [file.open("rb") for file in found]
 
     def next(self) -> Entry | None:
-        """With the ranks' shards put together. None at the end of the tape."""
+        """The next entry, with the ranks' shards joined. Returns None at the end of the tape."""
         try:
             entries: list[Entry] = [pickle.load(file) for file in self._files]
         except EOFError:
@@ -119,7 +143,8 @@ class Reader:
             return None
         first = entries[0]
         alike = [e for e in entries if _shapes(e) == _shapes(first)]
-        first.pieces = [_whole(shards) for shards in zip(*(e.pieces for e in alike), strict=True)]
+        by_parameter = zip(*(entry.parameters for entry in alike), strict=True)
+        first.parameters = [_join_shards(shards) for shards in by_parameter]
         return first
 
     def close(self) -> None:
@@ -128,24 +153,27 @@ class Reader:
 
 
 def fits(entry: Entry, parameters: Sequence[Any]) -> bool:
-    return all(map(can_be_taped, parameters)) and [
-        piece.weights.shape for piece in entry.pieces
-    ] == [tuple(parameter.shape) for parameter in parameters]
+    """Whether the entry holds whole parameters of the same shapes as these."""
+    if not all(map(can_be_taped, parameters)):
+        return False
+    shapes = [tuple(parameter.shape) for parameter in parameters]
+    return [taped.weights.shape for taped in entry.parameters] == shapes
 
 
 def _shapes(entry: Entry) -> list[tuple[int, ...]]:
-    return [piece.shape for piece in entry.pieces]
+    return [taped.shape for taped in entry.parameters]
 
 
-def _whole(shards: Sequence[Piece]) -> Piece:
+def _join_shards(shards: Sequence[TapedParameter]) -> TapedParameter:
+    """Put a parameter together from its shards. If some are missing, return rank 0's shard."""
     first = shards[0]
     distinct = {shard.offsets: shard for shard in reversed(shards) if shard.weights.size}
     is_covered = sum(shard.weights.size for shard in distinct.values()) == np.prod(first.shape)
     if first.offsets is None or not is_covered or not distinct:
         return first
-    whole = Piece(first.shape, None, np.zeros(first.shape, first.weights.dtype))
+    whole = TapedParameter(first.shape, None, np.zeros(first.shape, first.weights.dtype))
     one, other, *_ = [shard.weights for shard in distinct.values()] + [None]
-    whole.has_twin_shards = np.array_equal(one, other) and len(np.unique(one)) > 2
+    whole.has_identical_shards = np.array_equal(one, other) and len(np.unique(one)) > 2
     for offsets, shard in distinct.items():
         ends = zip(offsets or (), shard.weights.shape, strict=True)
         block = tuple(slice(start, start + size) for start, size in ends)
@@ -154,6 +182,6 @@ def _whole(shards: Sequence[Piece]) -> Piece:
             if whole.gradient is None:
                 whole.gradient = np.zeros(first.shape, shard.gradient.dtype)
             whole.gradient[block] = shard.gradient
-        whole.before += shard.before
-        whole.backward += shard.backward
+        whole.weight_squares_before += shard.weight_squares_before
+        whole.backward_squares += shard.backward_squares
     return whole

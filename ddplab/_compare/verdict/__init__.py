@@ -1,9 +1,22 @@
-"""From the runs' accounts to a verdict. It needs no torch, and asks its caller for further runs."""
+"""Turns the records of finished runs into a verdict: "agrees", "differs" or "inconclusive".
+
+Nothing in this package imports torch or starts a process. `driver.py` makes the runs, and calls
+these modules between them:
+
+    runs.py      the two runs under comparison, and how far they may differ by rounding
+    batches.py   joins the ranks' batches into the batches for the reference run
+    training.py  finds the first optimizer step that differs, and the reason
+    samples.py   decides what it means if the two runs trained on different samples
+    outputs.py   compares the numbers that the job printed or returned
+    messages.py  the text of the findings about training
+
+This file holds the last step, which sums up what those modules found.
+"""
 
 from dataclasses import dataclass
 
-from ddplab._compare.verdict import outputs, samples, training
-from ddplab._compare.verdict.runs import Follow, Inconclusive, Pair, Side
+from ddplab._compare.verdict import samples, training
+from ddplab._compare.verdict.runs import RunPair
 from ddplab._trace import words
 from ddplab._trace.findings import Comparison, Finding, Verdict
 
@@ -12,32 +25,42 @@ from ddplab._trace.findings import Comparison, Finding, Verdict
 class Conclusion:
     comparison: Comparison
     finding: Finding | None
-    checked: str
+    checked: str  # This text completes the sentence "2 ranks agree with one process in ...".
     notes: list[str]
-    blames_the_seed: bool = False  # The ranks may simply have drawn different data.
+    # The job sets no seed, so the runs may differ only because each rank generated other data.
+    may_need_one_seed: bool = False
 
 
-def conclude(ranks: Side, follow: Follow) -> Conclusion:
-    pair, finding, reason = None, None, ""
-    try:
-        pair = Pair.lined_up(ranks, follow)
-        finding = training.first_difference(pair) or outputs.first_difference(pair)
-        if not (finding or pair.steps_compared or pair.numbers_compared):
-            raise Inconclusive(pair.why_nothing_was_compared())
-    except Inconclusive as error:
-        reason = str(error)
-    if pair is None:
-        return Conclusion(Comparison("inconclusive", reason), None, "", [])
+def inconclusive(reason: str) -> Conclusion:
+    """The conclusion for a comparison that ended before there were two runs to compare."""
+    return Conclusion(Comparison("inconclusive", reason), None, "", [])
+
+
+def conclude(pair: RunPair, finding: Finding | None, why_inconclusive: str = "") -> Conclusion:
+    """Sum up the checks. The runs agree only if some step or number was really compared."""
+    reason = why_inconclusive
+    if not (finding or reason or pair.steps_compared or pair.numbers_compared):
+        reason = _why_nothing_was_compared(pair)
     verdict: Verdict = "differs" if finding else "inconclusive" if reason else "agrees"
-    comparison = Comparison(verdict, reason, training.points(pair), pair.tolerance.lasting)
-    is_unseeded = not any(account.is_seeded for account in ranks.accounts)
-    blames_the_seed = verdict != "agrees" and is_unseeded and samples.has_strangers(pair)
-    notes = [*_adjustments(pair, is_unseeded), *pair.notes]
-    return Conclusion(comparison, finding, _checked(pair), notes, blames_the_seed)
+    points = training.chart_points(pair)
+    comparison = Comparison(verdict, reason, points, pair.thresholds.lasting_gap)
+    is_unseeded = not any(record.is_seeded for record in pair.distributed.records)
+    may_need_one_seed = verdict != "agrees" and is_unseeded and samples.may_have_other_data(pair)
+    notes = [*_adjustment_notes(pair, is_unseeded), *pair.notes]
+    return Conclusion(comparison, finding, _what_was_compared(pair), notes, may_need_one_seed)
 
 
-def _checked(pair: Pair) -> str:
-    parts, total = [], pair.ranks.first.iterations
+def _why_nothing_was_compared(pair: RunPair) -> str:
+    has_stepped = pair.distributed.rank0.step_calls > 0
+    steps = "no step could be compared" if has_stepped else "no optimizer stepped"
+    return (
+        f"{steps}, and the job printed or returned no result to compare. Print the number "
+        "that you care about, after an evaluation or a reduction."
+    )
+
+
+def _what_was_compared(pair: RunPair) -> str:
+    parts, total = [], pair.distributed.rank0.last_step_number
     if pair.steps_compared:
         some = "" if pair.steps_compared == total else f"{pair.steps_compared:,} of "
         parts.append(f"the gradients and updates of {some}{words.plural(total, 'step')}")
@@ -46,9 +69,8 @@ def _checked(pair: Pair) -> str:
     return ", and ".join(parts)
 
 
-def _adjustments(pair: Pair, is_unseeded: bool) -> list[str]:
-    every = (what for a in [*pair.ranks.accounts, pair.alone.first] for what in a.adjusted)
-    made = list(dict.fromkeys(every))
-    if is_unseeded and pair.alone.first.count:
+def _adjustment_notes(pair: RunPair, is_unseeded: bool) -> list[str]:
+    made = list(dict.fromkeys(what for record in pair.all_records for what in record.adjustments))
+    if is_unseeded and pair.reference.rank0.step_calls:
         made.insert(0, "gave one process rank 0's seed, since the job sets none")
     return [f"to compare, ddplab {'; '.join(made)}."] if made else []

@@ -1,94 +1,131 @@
-"""How the ranks together went through their loaders, and what they fed to their models."""
+"""Joins the ranks' batches into global batches, and checks that both runs got the same inputs.
+
+Two ranks with a batch size of 4 train on 8 samples in each step. The reference run computes the
+same gradient only if its step has those same 8 samples. `batch_plans` tells the reference run's
+DataLoaders which indices to draw. Afterwards, `have_same_inputs` checks what really reached the
+model, because the job may also change or choose samples outside a DataLoader.
+"""
 
 from collections import Counter
 from collections.abc import Iterable
 from itertools import chain, zip_longest
 
-from ddplab._compare.records import (
-    Account,
-    Deal,
-    Epoch,
-    Inputs,
-    LoaderKey,
-)
+from ddplab._compare.records import BatchPlan, Epoch, LoaderKey, ModelInputs, RankRecord
+from ddplab._compare.verdict.runs import FinishedRun
 
 
-def distinct_inputs(every: list[Inputs]) -> list[Inputs]:
-    """Without duplicates, since tensor-parallel ranks share one batch."""
-    return list({(one.total, one.rows.tobytes()): one for one in every}.values())
+def batch_plans(records: list[RankRecord]) -> dict[LoaderKey, BatchPlan]:
+    """A plan for each DataLoader. The keys are rank 0's, which the reference run will have too.
 
-
-def count_inputs(every: Iterable[Inputs]) -> int:
-    return sum(len(one.rows) for one in every)
-
-
-def input_samples(every: Iterable[Inputs]) -> Counter[int]:
-    return Counter(chain.from_iterable(one.rows for one in every))
-
-
-def have_same_inputs(theirs: list[Inputs], ours: Inputs) -> bool:
-    return ours.size > 0 and (_add_up(theirs, ours) or _add_up(distinct_inputs(theirs), ours))
-
-
-def _add_up(theirs: list[Inputs], ours: Inputs) -> bool:
-    extra = sum(one.size for one in theirs) - ours.size
-    has_equal_rows = count_inputs(theirs) == len(ours.rows)
-    if has_equal_rows and not extra:
-        return input_samples(theirs) == input_samples([ours])
-    gap = sum(one.total for one in theirs) - ours.total
-    if not extra:  # The samples are not in rows, or each rank has a part of every sequence.
-        return gap % 2**64 == 0
-    # Each batch may be padded to its own longest sequence.
-    edges = ours.edges.union(*(one.edges for one in theirs))
-    return has_equal_rows and any((gap - extra * edge) % 2**64 == 0 for edge in edges)
-
-
-def batch_plans(accounts: list[Account]) -> dict[LoaderKey, Deal]:
-    """Each loader's deal, under rank 0's key for it, which is also one process's key.
-
-    Rank 0 may have loaders that other ranks lack, so the ranks' loaders are matched by their lines.
+    Rank 0 may make loaders that the other ranks do not make, which shifts its keys. So the ranks'
+    loaders are matched with each other by the line of code that made them.
     """
-    first_inputs = [account.steps[0].inputs for account in accounts if account.steps]
-    feeding = len(distinct_inputs([one for one in first_inputs if one.is_data]))
-    by_line = [_by_line(account) for account in accounts]
-    deals = {}
-    for line, (key, _) in by_line[0].items():
-        every = [mine[line][1] for mine in by_line if line in mine and mine[line][1]]
-        if every and every[0][0].batches:
-            deals[key] = _deal(every, feeding)
-    return deals
+    first_inputs = [record.steps[0].inputs for record in records if record.steps]
+    distinct_batches = len(_distinct_inputs([one for one in first_inputs if one.is_data]))
+    loaders_by_rank = [_loaders_by_line(record) for record in records]
+    plans = {}
+    for line, (key, _) in loaders_by_rank[0].items():
+        found = (loaders[line][1] for loaders in loaders_by_rank if line in loaders)
+        epochs_by_rank = [epochs for epochs in found if epochs]
+        if epochs_by_rank and epochs_by_rank[0][0].batches:
+            plans[key] = _batch_plan(epochs_by_rank, distinct_batches)
+    return plans
 
 
-def _by_line(account: Account) -> dict[object, tuple[LoaderKey, list[Epoch]]]:
+def _loaders_by_line(record: RankRecord) -> dict[object, tuple[LoaderKey, list[Epoch]]]:
+    """One line can make several loaders, so each loader is also numbered within its line."""
     found: dict[object, tuple[LoaderKey, list[Epoch]]] = {}
     counts: dict[object, int] = {}
-    for key, (stack, epochs) in account.loaders.items():
+    for key, (stack, epochs) in record.loaders.items():
         counts[stack] = counts.get(stack, 0) + 1
         found[stack, counts[stack]] = key, epochs
     return found
 
 
-def _deal(by_rank: list[list[Epoch]], feeding: int) -> Deal:
-    """`feeding` ranks had distinct batches in the first step."""
-    epochs = [_merged([e for e in every if e]) for every in zip_longest(*by_rank)]
-    shards = len(_distinct([mine[0] for mine in by_rank]))
-    if shards == 1 and any(epoch.has_trained for epoch in epochs):
-        shards = feeding  # Equal indices may point into a stream, or into each rank's own data.
-    own = max(len(batch) for epoch in by_rank[0] for batch in epoch.batches)
-    return Deal(own * shards if shards > 1 else None, epochs)
+def _batch_plan(epochs_by_rank: list[list[Epoch]], distinct_batches: int) -> BatchPlan:
+    """`distinct_batches` is how many different batches the ranks' models got in the first step."""
+    epochs = [_global_epoch([e for e in same if e]) for same in zip_longest(*epochs_by_rank)]
+    shards = len(_distinct_epochs([of_a_rank[0] for of_a_rank in epochs_by_rank]))
+    if shards == 1 and any(epoch.was_trained_on for epoch in epochs):
+        # All ranks drew the same indices. They can still have got different samples, from an
+        # IterableDataset or because each rank holds another dataset.
+        shards = distinct_batches
+    batch_size = max(len(batch) for epoch in epochs_by_rank[0] for batch in epoch.batches)
+    return BatchPlan(batch_size * shards if shards > 1 else None, epochs)
 
 
-def _distinct(every: list[Epoch]) -> list[Epoch]:
-    """With workers, one rank may have drawn more batches than another."""
-    common = min(len(epoch.batches) for epoch in every) or None
-    return list({repr(epoch.batches[:common]): epoch for epoch in every}.values())
+def _distinct_epochs(epochs: list[Epoch]) -> list[Epoch]:
+    """Keep one epoch from each set of ranks that drew the same indices.
+
+    DataLoader workers fetch ahead, so one rank may have drawn more batches than another. Only as
+    many batches are compared as every rank has.
+    """
+    common = min(len(epoch.batches) for epoch in epochs) or None
+    return list({repr(epoch.batches[:common]): epoch for epoch in epochs}.values())
 
 
-def _merged(every: list[Epoch]) -> Epoch:
-    shards, is_whole = _distinct(every), all(epoch.is_whole for epoch in every)
+def _global_epoch(epochs: list[Epoch]) -> Epoch:
+    """Interleave the ranks' batches of one epoch: [0, 2] and [1, 3] become [0, 1, 2, 3]."""
+    shards, is_complete = _distinct_epochs(epochs), all(epoch.is_complete for epoch in epochs)
     steps = list(zip_longest(*(epoch.batches for epoch in shards), fillvalue=[]))
-    if not is_whole:
+    if not is_complete:
         steps = steps[: min(len(epoch.batches) for epoch in shards)]
     batches = [[i for row in zip_longest(*step) for i in row if i is not None] for step in steps]
-    length = every[0].length if len({epoch.length for epoch in every}) == 1 else None
-    return Epoch(length, batches, is_whole, every[0].has_trained)
+    lengths = {epoch.dataset_length for epoch in epochs}
+    length = lengths.pop() if len(lengths) == 1 else None
+    return Epoch(length, batches, is_complete, epochs[0].was_trained_on)
+
+
+def micro_batches_needed(distributed: FinishedRun, reference: FinishedRun) -> int | None:
+    """Into how many pieces each global batch must be cut, or None if the reference run was fine.
+
+    Suppose that a job accumulates gradients over `4 // world_size` batches of 8 samples. A step on
+    two ranks has 32 samples. The reference run is given batches of 16, and accumulates 4 of them,
+    so its step has 64 samples. It must run again with each batch cut into 2 pieces.
+    """
+    record = reference.rank0
+    if record.batch_scale <= 1 or not distributed.rank0.steps:
+        return None
+    if record.steps:
+        expected = _sample_count(_distinct_inputs(distributed.inputs_at(0)))
+        excess = len(record.steps[0].inputs.samples) / max(expected, 1)
+    else:  # The enlarged batches were too few to make up even one step.
+        excess = record.batch_scale
+    return min(round(excess), round(record.batch_scale)) if round(excess) > 1 else None
+
+
+def sample_counts(inputs: Iterable[ModelInputs]) -> Counter[int]:
+    """How often each sample's checksum occurs in these inputs."""
+    return Counter(chain.from_iterable(one.samples for one in inputs))
+
+
+def have_same_inputs(distributed: list[ModelInputs], reference: ModelInputs) -> bool:
+    """Whether the ranks' inputs to one step, taken together, are the reference run's inputs."""
+    if not reference.element_count:
+        return False
+    return _add_up(distributed, reference) or _add_up(_distinct_inputs(distributed), reference)
+
+
+def _add_up(distributed: list[ModelInputs], reference: ModelInputs) -> bool:
+    extra_elements = sum(one.element_count for one in distributed) - reference.element_count
+    has_as_many_samples = _sample_count(distributed) == len(reference.samples)
+    if has_as_many_samples and not extra_elements:
+        return sample_counts(distributed) == sample_counts([reference])
+    gap = sum(one.hash_sum for one in distributed) - reference.hash_sum
+    if not extra_elements:
+        # The first dimension is not the batch, or each rank has a part of every sequence. The rows
+        # cannot be matched then, so compare the sum of all elements' hashes.
+        return gap % 2**64 == 0
+    # If each batch is padded to its longest sequence, the runs have different amounts of padding.
+    # The inputs are the same if copies of one padding value account for the whole gap.
+    paddings = reference.padding_hashes.union(*(one.padding_hashes for one in distributed))
+    return has_as_many_samples and any((gap - extra_elements * p) % 2**64 == 0 for p in paddings)
+
+
+def _distinct_inputs(inputs: list[ModelInputs]) -> list[ModelInputs]:
+    """Remove duplicates, since under tensor parallelism several ranks get the same batch."""
+    return list({(one.hash_sum, one.samples.tobytes()): one for one in inputs}.values())
+
+
+def _sample_count(inputs: Iterable[ModelInputs]) -> int:
+    return sum(len(one.samples) for one in inputs)

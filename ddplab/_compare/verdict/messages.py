@@ -1,10 +1,14 @@
-"""The findings about training. Each says what was measured, and marks a guess as a question."""
+"""The text of the findings about training. `training.py` decides which finding applies.
+
+Each message states what was measured. If it also guesses at a cause, it puts that guess as a
+question: "the gradient on 2 ranks is exactly half of that on one process: a summed loss?"
+"""
 
 import math
 from collections.abc import Iterable
 
-from ddplab._compare.records import Gaps, Step
-from ddplab._compare.verdict.runs import Pair
+from ddplab._compare.records import StepDifference, StepRecord
+from ddplab._compare.verdict.runs import RunPair
 from ddplab._trace import words
 from ddplab._trace.events import Stack
 from ddplab._trace.findings import KIND, Finding, Point, Site, Stage
@@ -13,21 +17,23 @@ _SAME_START = "Both runs had the same weights and the same samples."
 _FRACTIONS = {2: "half", 3: "a third", 4: "a quarter"}
 
 
-def gradient(pair: Pair, step: Step, gaps: Gaps, point: Point) -> Finding:
-    said = f"at step {step.number:,}, the gradient {pair.on_ranks}"
-    place, why = words.at_line(step.backward), _SAME_START
+def gradient(pair: RunPair, step: StepRecord, difference: StepDifference, point: Point) -> Finding:
+    """The gradients differ, although the step had the same weights and the same samples."""
+    start = f"at step {step.number:,}, the gradient {pair.on_ranks}"
+    place, why = words.at_line(step.backward_stack), _SAME_START
     fix = (
         "check what the loss is divided by: a count of tokens or valid samples must be that of all "
         "ranks. A loss that relates samples to each other needs a gather that carries gradients."
     )
-    # Clipping may have changed the ratio since backward().
-    ratios = filter(None, [gaps.ratio, gaps.ratio and gaps.backward_ratio])
-    ratio = next((ratio for ratio in ratios if _whole(ratio, pair)), None)
+    # Look for a factor such as 2 or 1/2. Clipping can hide that factor, so also try the ratio that
+    # the gradients had when backward() ended.
+    ratios = filter(None, [difference.ratio, difference.ratio and difference.backward_ratio])
+    ratio = next((ratio for ratio in ratios if _is_whole_factor(ratio, pair)), None)
     if ratio and ratio < 1:
         part = _FRACTIONS.get(round(1 / ratio), f"1/{round(1 / ratio)}")
-        message = f"{said} is exactly {part} of that on one process{place}: a summed loss?"
+        message = f"{start} is exactly {part} of that on one process{place}: a summed loss?"
         why += " DDP and FSDP average the ranks' gradients."
-        if pair.alone.first.scale != 1:
+        if pair.reference.rank0.batch_scale != 1:
             why += (
                 " If you divide the sum by a constant batch size, the job is right: that constant "
                 "did not grow with the batch that ddplab gave one process."
@@ -37,26 +43,30 @@ def gradient(pair: Pair, step: Step, gaps: Gaps, point: Point) -> Finding:
             "all ranks, multiply the loss by the world size."
         )
     elif ratio:
-        message = f"{said} is exactly {round(ratio)} times that on one process{place}."
+        message = f"{start} is exactly {round(ratio)} times that on one process{place}."
         fix = "look for a sum over the ranks that should be a mean, or a factor of the world size."
-    elif gaps.missing:
-        message = f"{said} is zero for {_names(gaps.missing)}, unlike on one process{place}."
+    elif difference.missing_gradients:
+        names = _names(difference.missing_gradients)
+        message = f"{start} is zero for {names}, unlike on one process{place}."
         fix = (
             "find where the graph is cut. `dist.all_gather` and `dist.all_reduce` carry no "
             "gradients, but `ddplab.patterns.all_gather_with_grad` does."
         )
     else:
-        message = f"{said} {_differs(gaps, point)}{place}."
-    return _finding(pair, "gradient", step.number, message, why, fix, step.backward)
+        message = f"{start} {_describe_gap(difference, point)}{place}."
+    return _finding(pair, "gradient", step.number, message, why, fix, step.backward_stack)
 
 
-def batchnorm(pair: Pair, step: Step, gaps: Gaps, point: Point, stack: Stack) -> Finding:
+def batchnorm(
+    pair: RunPair, step: StepRecord, difference: StepDifference, point: Point, stack: Stack
+) -> Finding:
+    gap = _describe_gap(difference, point)
     return _finding(
         pair,
         "gradient",
         step.number,
         f"at step {step.number:,}, BatchNorm took its statistics from each rank's own samples"
-        f"{words.at_line(stack)}, and the gradient {pair.on_ranks} {_differs(gaps, point)}.",
+        f"{words.at_line(stack)}, and the gradient {pair.on_ranks} {gap}.",
         "One process takes them from the whole batch. That is a real difference, which matters "
         "most when a rank's batch is small. It also hides any other.",
         "on GPUs, convert the model with `SyncBatchNorm.convert_sync_batchnorm`. To look past "
@@ -65,13 +75,14 @@ def batchnorm(pair: Pair, step: Step, gaps: Gaps, point: Point, stack: Stack) ->
     )
 
 
-def clipping(pair: Pair, step: Step, point: Point) -> Finding:
+def clipping(pair: RunPair, step: StepRecord, point: Point) -> Finding:
     return _finding(
         pair,
         "update",
         step.number,
         f"at step {step.number:,}, backward() left gradients of equal norms, but by "
-        f"optimizer.step(){words.at_line(step.stack)} they differ by {share(point.gap)}: clipping?",
+        f"optimizer.step(){words.at_line(step.stack)} they differ by {percent(point.gap)}: "
+        "clipping?",
         f"{_SAME_START} The norm is then {point.theirs:.4g} {pair.on_ranks}, "
         f"and {point.ours:.4g} on one.",
         "clip by the norm of the whole gradient, over all its shards, and do not scale the "
@@ -80,30 +91,34 @@ def clipping(pair: Pair, step: Step, point: Point) -> Finding:
     )
 
 
-def update(pair: Pair, step: Step, gaps: Gaps) -> Finding:
-    said = f"at step {step.number:,}, equal gradients gave other weights{words.at_line(step.stack)}"
-    if gaps.settings:
-        name, (theirs, ours) = next(iter(gaps.settings.items()))
-        message = f"{said}: `{name}` is {theirs:.6g} {pair.on_ranks}, and {ours:.6g} on one."
+def update(pair: RunPair, step: StepRecord, difference: StepDifference) -> Finding:
+    """The gradients were equal, but optimizer.step() produced different weights from them."""
+    start = f"at step {step.number:,}, equal gradients gave other weights"
+    start += words.at_line(step.stack)
+    if difference.settings:
+        name, (distributed, reference) = next(iter(difference.settings.items()))
+        message = f"{start}: `{name}` is {distributed:.6g} {pair.on_ranks}, "
+        message += f"and {reference:.6g} on one."
         why = "The global batch is the same in both runs."
         fix = (
             "size and step a schedule by the optimizer's steps, counted after the data is sharded. "
             "Scale a rate by the world size only if the global batch grows with it."
         )
     else:
-        name, gap = max(gaps.updates.items(), key=lambda item: item[1])
-        message = f"{said}: the update of `{name}` differs by {share(gap)}."
+        name, gap = max(difference.update_gaps.items(), key=lambda item: item[1])
+        message = f"{start}: the update of `{name}` differs by {percent(gap)}."
         why = "The optimizers' rates, momenta and weight decay are equal."
         fix = "check the optimizer's state: after a resume, it must be loaded as on one process."
     return _finding(pair, "update", step.number, message, why, fix, step.stack)
 
 
-def changed_weights(pair: Pair, step: Step, gaps: Gaps) -> Finding:
+def changed_weights(pair: RunPair, step: StepRecord, difference: StepDifference) -> Finding:
+    """The weights already differed before the step, so something else must have changed them."""
     return _finding(
         pair,
         "update",
         step.number,
-        f"before step {step.number:,}, {_names(gaps.changed_before)} had other values "
+        f"before step {step.number:,}, {_names(difference.changed_before)} had other values "
         f"{pair.on_ranks} than on one, and no optimizer's step had made them so.",
         "Something outside the optimizer has set them differently.",
         "check what loads, averages or changes the weights. With `strict=False`, a load skips "
@@ -112,7 +127,7 @@ def changed_weights(pair: Pair, step: Step, gaps: Gaps) -> Finding:
     )
 
 
-def twin_shards(pair: Pair, shape: tuple[int, ...], stack: Stack) -> Finding:
+def identical_shards(pair: RunPair, shape: tuple[int, ...], stack: Stack) -> Finding:
     return _finding(
         pair,
         "update",
@@ -125,7 +140,8 @@ def twin_shards(pair: Pair, shape: tuple[int, ...], stack: Stack) -> Finding:
     )
 
 
-def other_replica(pair: Pair, step: Step, rank: int) -> Finding:
+def other_replica(pair: RunPair, step: StepRecord, rank: int) -> Finding:
+    """Rank 0 agrees with the reference run, but `rank` has different weights from rank 0."""
     return _finding(
         pair,
         "update",
@@ -139,14 +155,16 @@ def other_replica(pair: Pair, step: Step, rank: int) -> Finding:
     )
 
 
-def buffers(pair: Pair, number: int, names: list[str], later: str) -> Finding:
-    stack = next(step.inputs.stack for step in pair.alone.first.steps if step.number == number)
+def buffers(pair: RunPair, step_number: int, names: list[str], affected: str) -> Finding:
+    """`affected` names the gradient or the number that was wrong because of these buffers."""
+    steps = pair.reference.rank0.steps
+    stack = next(step.inputs.stack for step in steps if step.number == step_number)
     return _finding(
         pair,
         "buffers",
-        number,
-        f"after step {number:,}, rank 0's {_names(names)} had other values than on one process"
-        f"{words.at_line(stack)}, and {later} depends on that.",
+        step_number,
+        f"after step {step_number:,}, rank 0's {_names(names)} had other values than on one process"
+        f"{words.at_line(stack)}, and {affected} depends on that.",
         "When one process was given rank 0's buffers, the difference went away. DDP does not "
         "average buffers: by default it copies rank 0's to the others.",
         "update these buffers from all ranks' samples: all_reduce the batch's statistics first.",
@@ -154,7 +172,8 @@ def buffers(pair: Pair, number: int, names: list[str], later: str) -> Finding:
     )
 
 
-def random_numbers(step: Step) -> str:
+def random_numbers(step: StepRecord) -> str:
+    """The reason why a job that adds noise in its forward pass or loss cannot be compared."""
     return (
         f"in step {step.number:,}, the job draws random numbers other than dropout's, between "
         f"its forward pass{words.at_line(step.inputs.stack)} and its backward pass. One process "
@@ -162,20 +181,22 @@ def random_numbers(step: Step) -> str:
     )
 
 
-def share(value: float) -> str:
+def percent(value: float) -> str:
     return f"{100 * value:.2g} %" if value < 0.995 else f"{100 * value:,.0f} %"
 
 
-def _differs(gaps: Gaps, point: Point) -> str:
-    said = f"differs from one process's by {share(point.gap)}"
-    if gaps.ratio:
-        return f"is {gaps.ratio:.4g} times that on one process"
-    return f"{said}, most in {_names(list(gaps.gradients)[: min(gaps.differing, 2)])}"
+def _describe_gap(difference: StepDifference, point: Point) -> str:
+    start = f"differs from one process's by {percent(point.gap)}"
+    if difference.ratio:
+        return f"is {difference.ratio:.4g} times that on one process"
+    worst = difference.worst_parameters[: min(difference.differing_count, 2)]
+    return f"{start}, most in {_names(worst)}"
 
 
-def _whole(ratio: float, pair: Pair) -> bool:
+def _is_whole_factor(ratio: float, pair: RunPair) -> bool:
+    """Whether the ratio is one of 2, 3, 4, ... or 1/2, 1/3, 1/4, ..., apart from rounding."""
     factor = max(ratio, 1 / ratio)
-    is_near = math.isclose(factor, round(factor), rel_tol=pair.tolerance.lasting)
+    is_near = math.isclose(factor, round(factor), rel_tol=pair.thresholds.lasting_gap)
     return ratio > 0 and round(factor) > 1 and is_near
 
 
@@ -184,7 +205,7 @@ def _names(names: Iterable[str]) -> str:
 
 
 def _finding(
-    pair: Pair, stage: Stage, step: int, message: str, why: str, fix: str, stack: Stack
+    pair: RunPair, stage: Stage, step: int, message: str, why: str, fix: str, stack: Stack
 ) -> Finding:
-    site = Site(list(range(pair.size)), None, list(stack), "parted at")
+    site = Site(list(range(pair.world_size)), None, list(stack), "parted at")
     return Finding(KIND, message, fix, [site], why, stage=stage, step=step)

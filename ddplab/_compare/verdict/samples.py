@@ -1,20 +1,21 @@
-"""Decides whether a step with other samples than one process's shows a bug, or is inconclusive."""
+"""Decides what it means when the two runs trained on different samples in a step.
+
+Different samples can show a bug. Without a DistributedSampler, for example, every rank trains on
+the whole dataset. But a correct job gets different samples too, if it augments its data at random
+or shuffles in a way that ddplab cannot repeat. So this module reports a finding only when those
+harmless causes are ruled out. Otherwise it raises `Inconclusive`, with advice for the user.
+
+A sample is identified by a checksum of its row in the model's input.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import chain
 
-from ddplab._compare.records import (
-    Clocks,
-    Coverage,
-    Rerun,
-    Step,
-)
-from ddplab._compare.verdict.batches import (
-    have_same_inputs,
-    input_samples,
-)
-from ddplab._compare.verdict.runs import Inconclusive, Pair
+from ddplab._compare.records import EpochMismatch, StepRecord
+from ddplab._compare.verdict.batches import have_same_inputs, sample_counts
+from ddplab._compare.verdict.runs import FinishedRun, Inconclusive, RunPair
 from ddplab._trace import words
 from ddplab._trace.events import Stack
 from ddplab._trace.findings import KIND, Finding, Site
@@ -25,192 +26,235 @@ _FIX = (
 )
 
 
-def are_same(pair: Pair, index: int) -> bool:
-    ours = pair.alone.first.steps[index].inputs
-    if not ours.size:  # No module was called with tensors, so judge by the loaders' indices.
-        loaders = pair.ranks.first.loaders.values()
-        is_dealt = any(e.has_trained and e.length for _, epochs in loaders for e in epochs)
-        return is_dealt and pair.alone.first.coverage is None
-    return have_same_inputs(pair.inputs_of(index), ours)
+@dataclass(frozen=True)
+class NeedsRepeat:
+    """The ranks had samples that the reference run never had. A rerun must show if that is chance.
 
-
-def is_padded_or_short(pair: Pair, index: int, usual: int) -> bool:
-    """Whether this is a short last batch that did not divide evenly among the ranks.
-
-    The ranks then pad it or weight its samples unequally, so its gradient cannot be compared.
+    Pass that rerun to `explain_after_repeat`.
     """
-    every, ours = pair.inputs_of(index), pair.alone.first.steps[index].inputs
-    if not 0 < len(ours.rows) < usual:
+
+    index: int
+
+
+def are_same(pair: RunPair, index: int) -> bool:
+    """Whether both runs trained on the same samples in this step."""
+    inputs = pair.reference.rank0.steps[index].inputs
+    if not inputs.element_count:
+        # No module was called with tensors, so there are no checksums. Use the loaders' indices.
+        epochs = chain.from_iterable(e for _, e in pair.distributed.rank0.loaders.values())
+        has_indices = any(epoch.was_trained_on and epoch.dataset_length for epoch in epochs)
+        return has_indices and pair.reference.rank0.epoch_mismatch is None
+    return have_same_inputs(pair.distributed.inputs_at(index), inputs)
+
+
+def is_uneven_last_batch(pair: RunPair, index: int, full_batch: int) -> bool:
+    """Whether this step has a short last batch that did not divide evenly among the ranks.
+
+    If 5 samples are left for 2 ranks, either one sample is repeated as padding, or one rank
+    averages over 3 samples and the other over 2. Both change the gradient, even in a correct job.
+    """
+    by_rank, inputs = pair.distributed.inputs_at(index), pair.reference.rank0.steps[index].inputs
+    if not 0 < len(inputs.samples) < full_batch:
         return False
-    if have_same_inputs(every, ours):
-        return len({len(one.rows) for one in every}) > 1 or len(every) < len(pair.inputs_of(0))
-    theirs, own = input_samples(every), input_samples([ours])
-    return ((theirs - own) + (own - theirs)).total() < pair.size
+    if have_same_inputs(by_rank, inputs):
+        has_idle_ranks = len(by_rank) < len(pair.distributed.inputs_at(0))
+        return has_idle_ranks or len({len(one.samples) for one in by_rank}) > 1
+    distributed, reference = sample_counts(by_rank), sample_counts([inputs])
+    return ((distributed - reference) + (reference - distributed)).total() < pair.world_size
 
 
-def has_strangers(pair: Pair) -> bool:
-    """Whether the ranks had samples that one process never met, or none that we could see."""
-    known = _known(pair)
-    for account in pair.ranks.accounts:
-        rows = chain(account.evaluated[:1000], *(step.inputs.rows for step in account.steps[:20]))
-        if not known.issuperset(rows):
+def may_have_other_data(pair: RunPair) -> bool:
+    """Whether the ranks began with samples that the reference run never had.
+
+    This is also True if no samples of the reference run were recorded, since we then cannot tell.
+    """
+    known = _reference_samples(pair)
+    for record in pair.distributed.records:
+        trained = (step.inputs.samples for step in record.steps[:20])
+        if not known.issuperset(chain(record.evaluated_samples[:1000], *trained)):
             return True
     return not known
 
 
-def finding(pair: Pair, index: int) -> Finding:
-    """For a step whose samples differ. Raises Inconclusive unless that shows a fault."""
-    steps, every = pair.alone.first.steps, pair.inputs_of(index)
-    step = steps[index]
-    if (coverage := pair.alone.first.coverage) and coverage.steps <= index:
-        return of_an_epoch(pair, coverage, step.number)
-    at = f"at step {step.number:,}{words.at_line(step.inputs.stack)}"
-    if not step.inputs.size:
+def explain_step(pair: RunPair, index: int) -> Finding | NeedsRepeat:
+    """Explain a step whose samples differ. Raises Inconclusive if the job may be correct."""
+    step = pair.reference.rank0.steps[index]
+    if (mismatch := pair.reference.rank0.epoch_mismatch) and mismatch.steps_before <= index:
+        return explain_epoch(pair, mismatch, step.number)
+    if not step.inputs.element_count:
         raise Inconclusive(
-            f"the gradients differ {at}, but ddplab cannot tell whether the samples were the same: "
-            "it reads them from the tensors with which a module is called."
+            f"the gradients differ {_at(step)}, but ddplab cannot tell whether the samples were "
+            "the same: it reads them from the tensors with which a module is called."
         )
-    theirs, ours = input_samples(every), input_samples([step.inputs])
-    has_agreed = index > 0 and have_same_inputs(pair.inputs_of(0), steps[0].inputs)
-    if not has_agreed and min(theirs.total(), len(theirs) * 2) > ours.total() * 1.5:
+    distributed, reference = _samples_at(pair, index)
+    is_larger = min(distributed.total(), len(distributed) * 2) > reference.total() * 1.5
+    if is_larger and not _began_alike(pair, index):
         raise Inconclusive(
-            f"{at}, the ranks together have {theirs.total():,} samples and one process has "
-            f"{ours.total():,}. ddplab can enlarge only a DataLoader's batch: use one, or divide "
-            "the batch size by the world size."
+            f"{_at(step)}, the ranks together have {distributed.total():,} samples and one process "
+            f"has {reference.total():,}. ddplab can enlarge only a DataLoader's batch: use one, or "
+            "divide the batch size by the world size."
         )
-    is_known = _known(pair).issuperset(theirs)
-    if not is_known and theirs.total() == ours.total() and _are_prepared_differently(pair, index):
-        return _finding(
-            pair,
-            f"{at}, even rank 0's samples have values that one process never had.",
-            "One process gets the same values in each epoch and in each run, so this is no random "
-            "augmentation. The data depends on the world size.",
-            step.inputs.stack,
-            step.number,
-            "check what is worked out from a rank's shard alone, such as a mean to normalise by, "
-            "or a vocabulary.",
-        )
-    if not is_known and not (has_agreed and len(theirs) < len(ours)):
-        raise Inconclusive(
-            f"{at}, the ranks trained on samples that one process never had. Random augmentation "
-            "does that, and so does data that each rank draws by itself. To compare, switch the "
-            "augmentation off, and draw the data from one seed."
-        )
-    if not _is_a_fault(pair, has_agreed):
-        raise Inconclusive(
-            f"{at}, one process has other samples of the same data. ddplab can match only a "
-            "DataLoader's order: use one with a `DistributedSampler`, or draw each global batch "
-            "from one seed, and give each rank its part."
-        )
-    return _of_a_step(pair, step, theirs, ours)
+    if distributed.total() == reference.total() and _may_depend_on_world_size(pair, index):
+        return NeedsRepeat(index)
+    return _explain_choice_of_samples(pair, index)
 
 
-def of_an_epoch(pair: Pair, coverage: Coverage, number: int) -> Finding:
-    parts = []
-    if coverage.again:
-        parts.append(f"saw {_some(coverage.again)} more than once")
-    if coverage.never:
-        parts.append(f"never saw {_some(coverage.never)}")
-    why = "One process's own sampler is the measure. Padding and `drop_last` do not explain this."
-    if coverage.theirs != coverage.ours:
-        why = f"They drew {coverage.theirs:,} samples, and one process {coverage.ours:,}. {why}"
-    message = f"from step {number:,}, the samples {pair.on_ranks} are not those of one process"
-    message += words.at_line(coverage.stack)
-    message += f": in that epoch the ranks {', and '.join(parts)}." if parts else "."
-    return _finding(pair, message, why, coverage.stack, number)
-
-
-def of_the_counts(pair: Pair) -> Finding:
-    """The steps that both runs took agree, but one went on."""
-    theirs, ours = pair.ranks.first, pair.alone.first
-    said = f"the job took {words.plural(theirs.iterations, 'step')} {pair.on_ranks}"
-    said += f", and {ours.iterations:,} on one"
-    if not ours.count:
-        raise Inconclusive(
-            f"{said}. If it insists on several GPUs, let it run on one too. If it skips work "
-            "whose files exist, have it start afresh."
-        )
-    if ours.scale != 1:
-        raise Inconclusive(
-            f"{said}, whose batch ddplab had enlarged. The steps that both took agree."
-        )
-    last = max(theirs.steps, ours.steps, key=len)[-1]
-    return Finding(
-        KIND,
-        f"{said}{words.at_line(last.stack)}.",
-        "check what ends the training: a count from the world size, or a test of a number that "
-        "only one rank's shard has gone into.",
-        [Site(list(range(pair.size)), None, list(last.stack), "stepped")],
-        stage="data",
-        step=min(theirs.iterations, ours.iterations) + 1,
+def explain_after_repeat(pair: RunPair, index: int, rerun: FinishedRun) -> Finding:
+    """Finish `explain_step`. If `rerun` repeated the step's samples, they are not random."""
+    step = pair.reference.rank0.steps[index]
+    repeated = rerun.rank0.steps[index : index + 1]
+    if not repeated or repeated[0].inputs.samples != step.inputs.samples:
+        return _explain_choice_of_samples(pair, index)
+    return _finding(
+        pair,
+        f"{_at(step)}, even rank 0's samples have values that one process never had.",
+        "One process gets the same values in each epoch and in each run, so this is no random "
+        "augmentation. The data depends on the world size.",
+        step.inputs.stack,
+        step.number,
+        "check what is worked out from a rank's shard alone, such as a mean to normalise by, "
+        "or a vocabulary.",
     )
 
 
-def _known(pair: Pair) -> set[int]:
-    alone = pair.alone.first
-    return {*alone.evaluated, *chain.from_iterable(step.inputs.rows for step in alone.steps)}
+def explain_epoch(pair: RunPair, mismatch: EpochMismatch, step_number: int) -> Finding:
+    """The finding for an epoch in which the ranks' samplers repeated or missed some indices."""
+    parts = []
+    if mismatch.repeated:
+        parts.append(f"saw {_list_samples(mismatch.repeated)} more than once")
+    if mismatch.missed:
+        parts.append(f"never saw {_list_samples(mismatch.missed)}")
+    why = "One process's own sampler is the measure. Padding and `drop_last` do not explain this."
+    distributed, reference = mismatch.distributed_samples, mismatch.reference_samples
+    if distributed != reference:
+        why = f"They drew {distributed:,} samples, and one process {reference:,}. {why}"
+    message = f"from step {step_number:,}, the samples {pair.on_ranks} are not those of one process"
+    message += words.at_line(mismatch.stack)
+    message += f": in that epoch the ranks {', and '.join(parts)}." if parts else "."
+    return _finding(pair, message, why, mismatch.stack, step_number)
 
 
-def _are_prepared_differently(pair: Pair, index: int) -> bool:
-    """Whether the samples' values depend on the world size, and not on chance.
+def explain_step_counts(pair: RunPair) -> Finding:
+    """The steps that both runs took agree, but one run took more steps than the other."""
+    distributed, reference = pair.distributed.rank0, pair.reference.rank0
+    counts = f"the job took {words.plural(distributed.last_step_number, 'step')} {pair.on_ranks}"
+    counts += f", and {reference.last_step_number:,} on one"
+    if not reference.step_calls:
+        raise Inconclusive(
+            f"{counts}. If it insists on several GPUs, let it run on one too. If it skips work "
+            "whose files exist, have it start afresh."
+        )
+    if reference.batch_scale != 1:
+        raise Inconclusive(
+            f"{counts}, whose batch ddplab had enlarged. The steps that both took agree."
+        )
+    last = max(distributed.steps, reference.steps, key=len)[-1]
+    return Finding(
+        KIND,
+        f"{counts}{words.at_line(last.stack)}.",
+        "check what ends the training: a count from the world size, or a test of a number that "
+        "only one rank's shard has gone into.",
+        [Site(list(range(pair.world_size)), None, list(last.stack), "stepped")],
+        stage="data",
+        step=min(distributed.last_step_number, reference.last_step_number) + 1,
+    )
 
-    Rank 0 has the seed of one process, so data that each rank merely draws for itself would be
-    among one process's samples. Random augmentation is ruled out if one process gets the same
-    values in another epoch and in a rerun.
+
+def _samples_at(pair: RunPair, index: int) -> tuple[Counter[int], Counter[int]]:
+    """One step's samples: first those of all ranks together, then those of the reference run."""
+    reference = pair.reference.rank0.steps[index].inputs
+    return sample_counts(pair.distributed.inputs_at(index)), sample_counts([reference])
+
+
+def _reference_samples(pair: RunPair) -> set[int]:
+    """Every sample that the reference run trained on or evaluated."""
+    record = pair.reference.rank0
+    return set(chain(record.evaluated_samples, *(step.inputs.samples for step in record.steps)))
+
+
+def _began_alike(pair: RunPair, index: int) -> bool:
+    """Whether this is a later step, and the first step had the same samples in both runs."""
+    first = pair.reference.rank0.steps[0].inputs
+    return index > 0 and have_same_inputs(pair.distributed.inputs_at(0), first)
+
+
+def _may_depend_on_world_size(pair: RunPair, index: int) -> bool:
+    """Whether the values in the samples seem to depend on the world size, and not on chance.
+
+    Rank 0 has the same seed as the reference run. So if each rank merely generated random data,
+    the reference run would have had rank 0's samples too. And if the samples were augmented at
+    random, the reference run would not have had exactly the same samples in two epochs.
     """
-    steps = pair.alone.first.steps
-    if not _known(pair).isdisjoint(pair.inputs_of(index)[0].rows):
+    known, steps = _reference_samples(pair), pair.reference.rank0.steps
+    by_rank = pair.distributed.inputs_at(index)
+    if known.issuperset(sample_counts(by_rank)) or not known.isdisjoint(by_rank[0].samples):
         return False
-    seen = input_samples(step.inputs for step in steps)
-    if any(seen[row] < 2 for row in steps[index].inputs.rows):
-        return False
-    later = Clocks(leap=1.0, steps=frozenset([0]))  # The job may seed itself with the time.
-    again = pair.rerun(Rerun(clocks=later, until=index)).first.steps[index : index + 1]
-    return [step.inputs.rows for step in again] == [steps[index].inputs.rows]
+    seen = sample_counts(step.inputs for step in steps)
+    return all(seen[sample] >= 2 for sample in steps[index].inputs.samples)
 
 
-def _is_a_fault(pair: Pair, has_agreed: bool) -> bool:
-    """Whether other samples in one step show a bug.
-
-    They do not if the runs as a whole hold the same samples, apart from padding. Nor do they if
-    the first step differed already and one process sees some samples more often than others, as
-    when it draws its batches at random.
-    """
-    common = range(len(pair.ranks.first.steps))
-    theirs = input_samples(one for index in common for one in pair.inputs_of(index))
-    ours = input_samples(step.inputs for step in pair.alone.first.steps)
-    epochs = set(ours.values())
-    padding = max(epochs) * (pair.size - 1)
-    if max((theirs - ours).total(), (ours - theirs).total()) <= padding:
-        return False
-    return has_agreed or len(epochs) == 1
-
-
-def _of_a_step(pair: Pair, step: Step, theirs: Counter[int], ours: Counter[int]) -> Finding:
-    places = list(enumerate(step.inputs.rows))
-    again = [place for place, row in places if theirs[row] > ours[row]]
-    never = [place for place, row in places if row not in theirs]
-    parts = [f"saw {_some(again)} more than once"] if again else []
-    if never:
-        parts.append(f"never saw {_some(never)}")
-    if others := sum(count for row, count in theirs.items() if row not in ours):
+def _explain_choice_of_samples(pair: RunPair, index: int) -> Finding:
+    """Report samples that were repeated or missed, unless chance could explain the difference."""
+    step, began_alike = pair.reference.rank0.steps[index], _began_alike(pair, index)
+    distributed, reference = _samples_at(pair, index)
+    are_known = _reference_samples(pair).issuperset(distributed)
+    if not are_known and not (began_alike and len(distributed) < len(reference)):
+        raise Inconclusive(
+            f"{_at(step)}, the ranks trained on samples that one process never had. Random "
+            "augmentation does that, and so does data that each rank draws by itself. To compare, "
+            "switch the augmentation off, and draw the data from one seed."
+        )
+    if not _whole_run_shows_a_bug(pair, began_alike):
+        raise Inconclusive(
+            f"{_at(step)}, one process has other samples of the same data. ddplab can match only a "
+            "DataLoader's order: use one with a `DistributedSampler`, or draw each global batch "
+            "from one seed, and give each rank its part."
+        )
+    rows = list(enumerate(step.inputs.samples))
+    repeated = [row for row, sample in rows if distributed[sample] > reference[sample]]
+    missed = [row for row, sample in rows if sample not in distributed]
+    parts = [f"saw {_list_samples(repeated)} more than once"] if repeated else []
+    if missed:
+        parts.append(f"never saw {_list_samples(missed)}")
+    if others := sum(count for sample, count in distributed.items() if sample not in reference):
         parts.append(f"saw {words.plural(others, 'other sample')}")
     message = (
         f"at step {step.number:,}, the samples {pair.on_ranks} are not those of one process"
-        f"{words.at_line(step.inputs.stack)}: of its {ours.total():,}, the ranks "
+        f"{words.at_line(step.inputs.stack)}: of its {reference.total():,}, the ranks "
         f"{words.listing(parts or ['saw some less often'])}."
     )
     why = "The samples are counted from 0 within that step. The rest of the run does not make up."
     return _finding(pair, message, why, step.inputs.stack, step.number)
 
 
+def _whole_run_shows_a_bug(pair: RunPair, began_alike: bool) -> bool:
+    """Count the samples of all steps, to tell a bug from a harmless difference in one step.
+
+    If both runs had the same samples overall, apart from padding, then only the order differs.
+    And if the first step already differed, and the reference run saw some samples more often than
+    others, then the job probably draws its batches at random. Neither case is a bug.
+    """
+    indices = range(len(pair.distributed.rank0.steps))
+    distributed = sample_counts(one for i in indices for one in pair.distributed.inputs_at(i))
+    reference = sample_counts(step.inputs for step in pair.reference.rank0.steps)
+    times_seen = set(reference.values())
+    padding = max(times_seen) * (pair.world_size - 1)
+    if max((distributed - reference).total(), (reference - distributed).total()) <= padding:
+        return False
+    return began_alike or len(times_seen) == 1
+
+
 def _finding(
-    pair: Pair, message: str, why: str, stack: Stack, step: int, fix: str = _FIX
+    pair: RunPair, message: str, why: str, stack: Stack, step_number: int, fix: str = _FIX
 ) -> Finding:
-    site = Site(list(range(pair.size)), None, list(stack), "got other samples in")
-    return Finding(KIND, message, fix, [site], why, stage="data", step=step)
+    site = Site(list(range(pair.world_size)), None, list(stack), "got other samples in")
+    return Finding(KIND, message, fix, [site], why, stage="data", step=step_number)
 
 
-def _some(samples: Sequence[int]) -> str:
+def _at(step: StepRecord) -> str:
+    return f"at step {step.number:,}{words.at_line(step.inputs.stack)}"
+
+
+def _list_samples(samples: Sequence[int]) -> str:
     listed = words.first_few(list(map(str, samples)), 4)
     return f"{'samples' if len(samples) > 1 else 'sample'} {listed}"

@@ -1,168 +1,237 @@
-"""The first step at which the runs part, and the stage: data, gradient, update or buffers."""
+"""Finds the first optimizer step at which the two runs diverge, and works out why.
+
+The reference run has already measured how each of its steps differed from the tape. This module
+decides which differences are too large to be rounding. It then looks for the earliest cause, in the
+order in which a step happens: the starting weights, the samples, the gradient, and the update.
+"""
 
 import math
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from ddplab._compare.records import Account, Rerun
+from ddplab._compare.records import RankRecord
 from ddplab._compare.verdict import messages, samples
-from ddplab._compare.verdict.runs import Inconclusive, Pair
+from ddplab._compare.verdict.runs import FinishedRun, Inconclusive, RunPair
 from ddplab._trace import words
 from ddplab._trace.findings import Finding, Point
 
-_IN_A_ROW = 3
-_MOST_POINTS = 1000
-# Near a minimum, a gradient is a small sum of large terms and keeps their rounding errors. So a
-# difference is taken relative to at least this share of the largest gradient norm so far.
-_OF_THE_LARGEST = 0.05
+_STEPS_IN_A_ROW = 3  # A small gap between the gradients must last this long to be a finding.
+_MAX_CHART_POINTS = 1000
+# Near a minimum, a gradient is a small sum of large terms, and keeps their rounding errors. So a
+# gap is divided by the gradient's norm, but by no less than this share of the largest norm so far.
+_SHARE_OF_LARGEST_NORM = 0.05
 
 
-def first_difference(pair: Pair) -> Finding | None:
-    if twins := pair.alone.first.twin_shards:
-        return messages.twin_shards(pair, *twins)
-    steps, every = pair.alone.first.steps, _points(pair, pair.alone.first)
-    index = _first_parting(pair, pair.alone.first, every)
-    pair.steps_compared = len({point.step for point in every[:index] if not point.is_skipped})
+class DifferingBuffers(NamedTuple):
+    step_number: int
+    names: list[str]
+
+
+@dataclass(frozen=True)
+class NeedsBuffers:
+    """A gradient differs, and buffers differed before it. A rerun must show if they are the cause.
+
+    Pass that rerun to `blame_buffers_or_gradient`.
+    """
+
+    index: int
+    buffers: DifferingBuffers
+
+
+def first_difference(pair: RunPair) -> Finding | samples.NeedsRepeat | NeedsBuffers | None:
+    """The first difference in training, or a request for the rerun that will explain it."""
+    reference = pair.reference.rank0
+    if reference.identical_shards:
+        return messages.identical_shards(pair, *reference.identical_shards)
+    points = _points(pair, reference)
+    index = _first_divergence(pair, points)
+    pair.steps_compared = len({point.step for point in points[:index] if not point.is_skipped})
     if index is not None:
-        return _explained(pair, index, every[index])
-    if coverage := pair.alone.first.coverage:
-        before = steps[: coverage.steps]
-        return samples.of_an_epoch(pair, coverage, before[-1].number + 1 if before else 1)
-    if pair.ranks.first.count != pair.alone.first.count:
-        return require_like_steps(pair) or samples.of_the_counts(pair)
-    pair.notes += _left_out(pair, every)
+        return _explain_step(pair, index, points[index])
+    if mismatch := reference.epoch_mismatch:
+        before = reference.steps[: mismatch.steps_before]
+        return samples.explain_epoch(pair, mismatch, before[-1].number + 1 if before else 1)
+    if pair.distributed.rank0.step_calls != reference.step_calls:
+        return check_samples_beyond_tape(pair) or samples.explain_step_counts(pair)
+    pair.notes += _notes_on_uncompared_steps(pair, points)
     return None
 
 
-def require_like_steps(pair: Pair) -> Finding | None:
-    """Where no gradients were compared, a result can be judged only after the same training."""
-    common = min(len(pair.ranks.first.steps), len(pair.alone.first.steps))
-    for index in range(pair.followed, common):
-        step = pair.alone.first.steps[index]
-        if step.inputs.size and not samples.are_same(pair, index):
-            return samples.finding(pair, index)
-        if any(one.draws for one in [step.inputs, *pair.inputs_of(index)]):
+def blame_buffers_or_gradient(pair: RunPair, request: NeedsBuffers, rerun: FinishedRun) -> Finding:
+    """`rerun` was given rank 0's buffers. If its gradient is right, the buffers were the cause."""
+    index = request.index
+    step, rerun_points = pair.reference.rank0.steps[index], _points(pair, rerun.rank0)
+    if index < len(rerun_points) and rerun_points[index].gap <= pair.thresholds.lasting_gap:
+        return messages.buffers(pair, *request.buffers, f"the gradient of step {step.number:,}")
+    assert step.difference
+    point = _points(pair, pair.reference.rank0)[index]
+    return messages.gradient(pair, step, step.difference, point)
+
+
+def check_samples_beyond_tape(pair: RunPair) -> Finding | samples.NeedsRepeat | None:
+    """Check that the steps which are not on the tape had the same samples in both runs.
+
+    Their gradients were not compared. If their samples or random numbers differed, then later
+    results will differ too, and it would be wrong to blame the code that computes those results.
+    """
+    steps = pair.reference.rank0.steps
+    for index in range(pair.replayed_steps, min(len(pair.distributed.rank0.steps), len(steps))):
+        step = steps[index]
+        if step.inputs.element_count and not samples.are_same(pair, index):
+            return samples.explain_step(pair, index)
+        all_inputs = [step.inputs, *pair.distributed.inputs_at(index)]
+        if any(one.drew_random_numbers for one in all_inputs):
             raise Inconclusive(messages.random_numbers(step))
     return None
 
 
-def points(pair: Pair) -> list[Point]:
-    every = _points(pair, pair.alone.first)
-    size = len(every) // _MOST_POINTS + 1
-    stretches = (every[start : start + size] for start in range(0, len(every), size))
-    return [max(stretch, key=lambda p: (not p.is_skipped, p.gap)) for stretch in stretches]
+def first_differing_buffers(pair: RunPair, steps: int) -> DifferingBuffers | None:
+    """Look through the first `steps` steps for one after which the runs had different buffers."""
+    for step in pair.reference.rank0.steps[:steps]:
+        if step.difference and step.difference.buffers:
+            return DifferingBuffers(step.number, step.difference.buffers)
+    return None
 
 
-def buffers_that_differ(pair: Pair, steps: int) -> tuple[int, list[str]] | None:
-    """The first of the first `steps` steps after which buffers differed, and their names."""
-    found = ((s.number, s.gaps.buffers) for s in pair.alone.first.steps[:steps] if s.gaps)
-    return next((first for first in found if first[1]), None)
+def chart_points(pair: RunPair) -> list[Point]:
+    """The points for the report's chart. A long run keeps the worst of each range of steps."""
+    points = _points(pair, pair.reference.rank0)
+    size = len(points) // _MAX_CHART_POINTS + 1
+    ranges = (points[start : start + size] for start in range(0, len(points), size))
+    return [max(some, key=lambda p: (not p.is_skipped, p.gap)) for some in ranges]
 
 
-def _points(pair: Pair, alone: Account) -> list[Point]:
-    found, largest = [], 0.0
-    usual = max((len(step.inputs.rows) for step in alone.steps), default=0)
-    for index, step in enumerate(alone.steps):
-        if step.gaps is None:
+def _points(pair: RunPair, reference: RankRecord) -> list[Point]:
+    """For each replayed step, the norms of the two gradients and the relative gap between them."""
+    points, largest_norm = [], 0.0
+    full_batch = max((len(step.inputs.samples) for step in reference.steps), default=0)
+    for index, step in enumerate(reference.steps):
+        if step.difference is None:
             break
-        norms = step.gaps.theirs, step.gaps.ours
-        theirs, ours = (norm if math.isfinite(norm) else 0.0 for norm in norms)
-        largest = max(largest, min(theirs, ours))
-        gap = min(step.gaps.gradient / max(ours, _OF_THE_LARGEST * largest, 1e-30), 1e6)
-        is_skipped = gap > pair.tolerance.lasting and samples.is_padded_or_short(pair, index, usual)
-        found.append(Point(step.number, theirs, ours, gap, is_skipped))
-    return found
+        norms = step.difference.distributed_norm, step.difference.reference_norm
+        distributed_norm, reference_norm = (norm if math.isfinite(norm) else 0.0 for norm in norms)
+        largest_norm = max(largest_norm, min(distributed_norm, reference_norm))
+        scale = max(reference_norm, _SHARE_OF_LARGEST_NORM * largest_norm, 1e-30)
+        gap = min(step.difference.gradient_gap / scale, 1e6)
+        is_large = gap > pair.thresholds.lasting_gap
+        is_skipped = is_large and samples.is_uneven_last_batch(pair, index, full_batch)
+        points.append(Point(step.number, distributed_norm, reference_norm, gap, is_skipped))
+    return points
 
 
-def _first_parting(pair: Pair, alone: Account, every: list[Point]) -> int | None:
-    tolerance = pair.tolerance
-    compared = [index for index, point in enumerate(every) if not point.is_skipped]
-    # With several optimizers, only one's gradients may be wrong.
-    worst: dict[int, float] = {}
-    for index in compared:
-        worst[every[index].step] = max(worst.get(every[index].step, 0), every[index].gap)
-    numbers = list(worst)
-    lasts = {
-        number
-        for place, number in enumerate(numbers[: max(len(numbers) - _IN_A_ROW + 1, 1)])
-        if all(worst[n] > tolerance.lasting for n in numbers[place : place + _IN_A_ROW])
-    }
-    for index, point in enumerate(every):
-        gaps = alone.steps[index].gaps
-        if (gaps and (gaps.updates or gaps.changed_before)) or _odd_rank(pair, index):
+def _first_divergence(pair: RunPair, points: list[Point]) -> int | None:
+    """The index of the first step that differs by more than rounding can explain."""
+    thresholds, lasting = pair.thresholds, _starts_of_lasting_gaps(pair, points)
+    for index, point in enumerate(points):
+        step = pair.reference.rank0.steps[index]
+        if step.difference and (step.difference.update_gaps or step.difference.changed_before):
             return index
-        if point.gap > tolerance.lasting and not point.is_skipped:
-            is_other_data = alone.steps[index].inputs.size and not samples.are_same(pair, index)
-            if point.gap > tolerance.single or point.step in lasts or is_other_data:
+        if _rank_with_other_weights(pair, index):
+            return index
+        if point.gap > thresholds.lasting_gap and not point.is_skipped:
+            has_other_samples = step.inputs.element_count and not samples.are_same(pair, index)
+            if point.gap > thresholds.single_gap or point.step in lasting or has_other_samples:
                 return index
     return None
 
 
-def _odd_rank(pair: Pair, index: int) -> int:
-    """A rank whose weights after that step differ from rank 0's, or 0 if there is none."""
-    steps = [account.steps for account in pair.ranks.accounts]
-    if len(set(map(len, steps))) > 1 or (first := steps[0][index].weights) is None:
-        return 0  # Under Join, ranks take different numbers of steps, which do not line up.
-    others = ((rank, mine[index].weights or first) for rank, mine in enumerate(steps))
-    return next((rank for rank, own in others if abs(own - first) > 1e-5 * first), 0)
+def _starts_of_lasting_gaps(pair: RunPair, points: list[Point]) -> set[int]:
+    """The numbers of the steps from which the gradients differ for several steps in a row."""
+    # Several optimizers can share a step number. Take the largest gap among them, because the
+    # gradients may be wrong for only one optimizer.
+    worst: dict[int, float] = {}
+    for point in points:
+        if not point.is_skipped:
+            worst[point.step] = max(worst.get(point.step, 0), point.gap)
+    numbers, threshold = list(worst), pair.thresholds.lasting_gap
+    return {
+        number
+        for start, number in enumerate(numbers[: max(len(numbers) - _STEPS_IN_A_ROW + 1, 1)])
+        if all(worst[n] > threshold for n in numbers[start : start + _STEPS_IN_A_ROW])
+    }
 
 
-def _explained(pair: Pair, index: int, point: Point) -> Finding:
-    step = pair.alone.first.steps[index]
-    gaps, every = step.gaps, [*pair.inputs_of(index), step.inputs]
-    assert gaps
-    if gaps.changed_before:
-        if index == 0 and not (pair.alone.first.has_loaded or pair.ranks.first.has_loaded):
+def _rank_with_other_weights(pair: RunPair, index: int) -> int:
+    """A rank whose weights differ from rank 0's after this step, or 0 if there is no such rank."""
+    by_rank = [record.steps for record in pair.distributed.records]
+    # Under torch's Join, ranks take different numbers of steps, so their steps cannot be matched.
+    if len(set(map(len, by_rank))) > 1 or (expected := by_rank[0][index].weight_squares) is None:
+        return 0
+    for rank, steps in enumerate(by_rank):
+        if abs((steps[index].weight_squares or expected) - expected) > 1e-5 * expected:
+            return rank
+    return 0
+
+
+def _explain_step(
+    pair: RunPair, index: int, point: Point
+) -> Finding | samples.NeedsRepeat | NeedsBuffers:
+    reference, threshold = pair.reference.rank0, pair.thresholds.lasting_gap
+    step = reference.steps[index]
+    difference, all_inputs = step.difference, [*pair.distributed.inputs_at(index), step.inputs]
+    assert difference
+
+    # Did the step start from different weights?
+    if difference.changed_before:
+        has_loaded = reference.has_loaded_weights or pair.distributed.rank0.has_loaded_weights
+        if index == 0 and not has_loaded:
             raise Inconclusive(
-                f"the runs start from different weights, as in `{gaps.changed_before[0]}`. "
+                f"the runs start from different weights, as in `{difference.changed_before[0]}`. "
                 "Initialise the model before you make its optimizer, or from a fixed seed."
             )
-        return messages.changed_weights(pair, step, gaps)
-    if point.gap <= pair.tolerance.lasting or point.is_skipped:
-        if not gaps.updates:
-            return messages.other_replica(pair, step, _odd_rank(pair, index))
-        return messages.update(pair, step, gaps)
+        return messages.changed_weights(pair, step, difference)
+
+    # If the gradient is not at fault, then the weights went wrong in the update.
+    if point.gap <= threshold or point.is_skipped:
+        if not difference.update_gaps:
+            return messages.other_replica(pair, step, _rank_with_other_weights(pair, index))
+        return messages.update(pair, step, difference)
+
+    # The gradient differs. Try each known cause, and blame the loss only if none of them fits.
     if not samples.are_same(pair, index):
-        return samples.finding(pair, index)
-    alone = pair.alone.first
-    ratios = [ratio * alone.scale for ratio in (gaps.ratio, gaps.backward_ratio) if ratio]
-    is_by_our_scale = any(abs(ratio - 1) < pair.tolerance.lasting for ratio in ratios)
-    if is_by_our_scale and alone.scale != 1 and alone.own_batch in alone.divisors:
+        return samples.explain_step(pair, index)
+    # `loss.sum() / 32` is a correct mean for a batch of 32, but not after we enlarge the batch.
+    scale, batch_size = reference.batch_scale, reference.original_batch_size
+    ratios = filter(None, [difference.ratio, difference.backward_ratio])
+    is_off_by_batch_scale = any(abs(ratio * scale - 1) < threshold for ratio in ratios)
+    if is_off_by_batch_scale and scale != 1 and batch_size in reference.loss_divisors:
         raise Inconclusive(
-            f"the loss{words.at_line(step.backward)} is divided by {alone.own_batch}, which did "
+            f"the loss{words.at_line(step.backward_stack)} is divided by {batch_size}, which did "
             "not grow with the batch that ddplab gave one process. Divide by `len(batch)` instead."
         )
-    if gaps.is_edited and gaps.backward_gap < pair.tolerance.lasting / 20:
+    if difference.was_edited and difference.relative_backward_gap < threshold / 20:
         return messages.clipping(pair, step, point)
-    if gaps.ratio is None:
-        if places := [one.batchnorm for one in every if one.batchnorm is not None]:
-            return messages.batchnorm(pair, step, gaps, point, places[0])
-        if any(one.draws for one in every):
+    if difference.ratio is None:  # BatchNorm and noise would not merely scale the gradient.
+        if stacks := [one.batchnorm_stack for one in all_inputs if one.batchnorm_stack is not None]:
+            return messages.batchnorm(pair, step, difference, point, stacks[0])
+        if any(one.drew_random_numbers for one in all_inputs):
             raise Inconclusive(messages.random_numbers(step))
-    if buffers := buffers_that_differ(pair, index):
-        again = _points(pair, pair.rerun(Rerun(takes_buffers=True, until=index)).first)
-        if index < len(again) and again[index].gap <= pair.tolerance.lasting:
-            return messages.buffers(pair, *buffers, f"the gradient of step {step.number:,}")
-    return messages.gradient(pair, step, gaps, point)
+    if buffers := first_differing_buffers(pair, index):
+        return NeedsBuffers(index, buffers)
+    return messages.gradient(pair, step, difference, point)
 
 
-def _left_out(pair: Pair, every: list[Point]) -> list[str]:
+def _notes_on_uncompared_steps(pair: RunPair, points: list[Point]) -> list[str]:
+    """When training agrees, tell the user which steps that verdict does not cover."""
     notes = []
-    if pair.unfollowed:
-        which = f" after step {every[-1].step:,}" if every else ""
-        notes.append(f"no gradients were compared{which}: {pair.unfollowed}.")
-    elif len(every) < pair.ranks.first.count:
-        which = f"after step {every[-1].step:,}" if every else "at all"
+    if reason := pair.distributed.rank0.why_not_replayed or pair.reference.rank0.why_not_replayed:
+        which = f" after step {points[-1].step:,}" if points else ""
+        notes.append(f"no gradients were compared{which}: {reason}.")
+    elif len(points) < pair.distributed.rank0.step_calls:
+        which = f"after step {points[-1].step:,}" if points else "at all"
         notes.append(f"no gradients were compared {which}: more would not fit the space allowed.")
-    if every and not any(point.theirs or point.ours for point in every):
+    if points and not any(point.theirs or point.ours for point in points):
         notes.append("every gradient was zero, in both runs.")
-    if skipped := {point.step for point in every if point.is_skipped}:
+    if skipped := {point.step for point in points if point.is_skipped}:
         notes.append(
             f"{words.plural(len(skipped), 'step')} did not divide evenly among the ranks, and "
             f"could not be compared. The first is step {min(skipped):,}."
         )
-    if odd := [p for p in every if p.gap > pair.tolerance.lasting and not p.is_skipped]:
+    if brief := [p for p in points if p.gap > pair.thresholds.lasting_gap and not p.is_skipped]:
+        largest = messages.percent(max(point.gap for point in brief))
         notes.append(
-            f"in {words.plural(len(odd), 'step')}, from step {odd[0].step:,} on, the gradients "
-            f"differ by up to {messages.share(max(p.gap for p in odd))}. That is no finding, since "
+            f"in {words.plural(len(brief), 'step')}, from step {brief[0].step:,} on, the gradients "
+            f"differ by up to {largest}. That is no finding, since "
             "it does not last: rounding can tip a ReLU or a maximum the other way."
         )
     return notes
