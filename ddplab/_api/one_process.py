@@ -1,21 +1,32 @@
-"""Comparing a run's result with that of the same program on one process."""
+"""Compares what rank 0 returned with what the same function returns on one process.
+
+`sweep` and the course's playground use this quick check. It looks only at the return value. In
+contrast, `compare` follows a whole training run step by step.
+"""
+
+from typing import NamedTuple
 
 from ddplab._api.run import Run
 
 
-class NotComparable(Exception):
-    """Its text completes "not compared, because"."""
+class ResultComparison(NamedTuple):
+    """Both fields are empty if the results agree."""
+
+    difference: str = ""  # For example, "result['acc'] is 0.7, not 0.9".
+    why_not_compared: str = ""  # This text completes the sentence "not compared, because ...".
 
 
-def difference(run: Run, alone: Run) -> str | None:
-    """The first way in which rank 0's result is not that of one process, rounding aside."""
-    from ddplab._compare.differences import ROUNDING, differences  # It imports numpy.
+def compare_results(run: Run, reference: Run) -> ResultComparison:
+    """Find the first difference that rounding cannot explain. `run` must have finished."""
+    # This import loads NumPy, which `import ddplab` should not have to wait for.
+    from ddplab._compare.differences import ROUNDING, differences
 
-    if alone.status != "ok":
-        raise NotComparable("one process did not finish")
-    if run.results[0] is None and alone.results[0] is None:
-        raise NotComparable("the function returns nothing")
+    if reference.status != "ok":
+        return ResultComparison(why_not_compared="one process did not finish")
+    result, expected = run.results[0], reference.results[0]
+    if result is None and expected is None:
+        return ResultComparison(why_not_compared="the function returns nothing")
     try:
-        return next(differences(run.results[0], alone.results[0], ROUNDING), None)
-    except Exception as error:  # A result's own == may raise anything.
-        raise NotComparable(f"== on the results raises {type(error).__name__}") from error
+        return ResultComparison(difference=next(differences(result, expected, ROUNDING), ""))
+    except Exception as error:  # The result's class can define an == that raises anything.
+        return ResultComparison(why_not_compared=f"== on the results raises {type(error).__name__}")

@@ -1,4 +1,9 @@
-"""Running one function over world sizes and settings, each compared with one process."""
+"""`ddplab.sweep`: run one function at several world sizes and settings, and draw a map of verdicts.
+
+Many distributed bugs appear only for some sizes, for example when 10 samples do not divide evenly
+among 3 ranks. `sweep(fn, length=range(1, 13))` tries every length at every world size, and compares
+each result with the result on one process.
+"""
 
 import functools
 import inspect
@@ -7,8 +12,8 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
-from ddplab._api import one_process
 from ddplab._api.launch import run_function
+from ddplab._api.one_process import compare_results
 from ddplab._api.run import Run, report_of
 from ddplab._display import notebook
 from ddplab._display.report import text
@@ -21,14 +26,14 @@ if TYPE_CHECKING:
 
     from ddplab._display.figures.sweep_map import Map
 
-Key = tuple[Any, ...]
+Key = tuple[Any, ...]  # A run's key is its world size, followed by the value of each keyword.
 Verdict = Literal["ok", "differs", "finding", "hung", "failed", "timeout"]
 
-_MOST_RUNS = 10_000  # Even at a fifth of a second for each run, these take over half an hour.
+_MAX_RUNS = 10_000  # Even at a fifth of a second for each run, these take over half an hour.
 
 
 class _BySetting(dict[Key, Any]):
-    """Without keywords, `runs[2]` stands for `runs[2,]`."""
+    """A dict with tuples as keys, in which `runs[2]` is short for `runs[(2,)]`."""
 
     def __missing__(self, key: object) -> Any:
         if (key,) in self:
@@ -44,8 +49,8 @@ class Sweep:
 
     Attributes:
         runs: `runs[world_size, *values]` is a Run. The values are in the order of the keywords.
-        verdicts: Likewise "ok", "differs", "finding", "hung", "failed" or "timeout".
-        notes: What limits the verdicts, such as results that could not be compared.
+        verdicts: Under the same keys, "ok", "differs", "finding", "hung", "failed" or "timeout".
+        notes: Caveats about the verdicts, such as that some results could not be compared.
     """
 
     def __init__(self, sizes: list[int], grid: dict[str, list[Any]]) -> None:
@@ -66,7 +71,7 @@ class Sweep:
         """The map as buttons: choosing a square opens that run's report. Needs ipywidgets."""
         from ddplab._display import widgets
 
-        return widgets.sweep_buttons(self._map(), self._opened)
+        return widgets.sweep_buttons(self._map(), self._caption_and_report)
 
     def __str__(self) -> str:
         from ddplab._display.figures import sweep_map
@@ -97,14 +102,14 @@ class Sweep:
         squares |= {key: "not compared" for key in self._not_compared if squares[key] == "ok"}
         return Map(self._sizes, self._grid, squares)
 
-    def _named(self, key: Key) -> str:
+    def _describe(self, key: Key) -> str:
         from ddplab._display.figures.sweep_map import setting
 
         values = setting(list(self._grid), key[1:])
         return words.plural(key[0], "rank") + (f", {values}" if values else "")
 
-    def _opened(self, key: Key) -> tuple[str, Report]:
-        sentence = self._named(key)
+    def _caption_and_report(self, key: Key) -> tuple[str, Report]:
+        sentence = self._describe(key)
         if key in self._differences:
             sentence += f": rank 0's {self._differences[key]} as on one process"
         elif key in self._not_compared:
@@ -112,31 +117,34 @@ class Sweep:
         return sentence, report_of(self.runs[key])
 
     def _remarks(self) -> list[str]:
-        """The first run of each kind that is not ok, and the notes."""
+        """The lines below the map: an example of each verdict other than ok, and then the notes."""
         first: dict[str, str] = {}
         for key, verdict in self.verdicts.items():
             if verdict == "differs":
-                first.setdefault(verdict, f"{self._opened(key)[0]}.")
+                first.setdefault(verdict, f"{self._caption_and_report(key)[0]}.")
             elif verdict != "ok" and verdict not in first:
                 headline = text.report(report_of(self.runs[key])).splitlines()[0]
-                first[verdict] = f"{self._named(key)}: {headline}"
+                first[verdict] = f"{self._describe(key)}: {headline}"
         examples = [f"For example, with {line}" for line in first.values()]
         return [text.paragraph(remark) for remark in examples + self.notes]
 
-    def _fill(self, launch: Callable[[Key], Run]) -> None:
+    def _run_all(self, launch: Callable[[Key], Run]) -> None:
         __tracebackhide__ = True
         settings = list(itertools.product(*self._grid.values()))
-        alone: dict[Key, Run] = {}
+        references: dict[Key, Run] = {}  # For each setting, this holds the run on one process.
         try:
             with notebook.progress_bar(len(settings) * len(self._sizes)) as show:
                 for setting, size in itertools.product(settings, self._sizes):
                     key = (size, *setting)
-                    show(len(self.runs), self._named(key))
-                    if setting not in alone:
-                        alone[setting] = launch((1, *setting))
-                    self._add(key, alone[setting] if size == 1 else launch(key), alone[setting])
+                    show(len(self.runs), self._describe(key))
+                    if setting not in references:
+                        references[setting] = launch((1, *setting))
+                    reference = references[setting]
+                    self._add(key, reference if size == 1 else launch(key), reference)
                 if differing := next(iter(self._differences), None):
-                    self.notes += _doubts(launch((1, *differing[1:])), alone[differing[1:]])
+                    setting = differing[1:]
+                    second = launch((1, *setting))
+                    self.notes += _notes_if_not_repeatable(second, references[setting])
         except KeyboardInterrupt:
             self.notes.append("The sweep was interrupted.")
             if notebook.shell():
@@ -145,17 +153,17 @@ class Sweep:
                 print(self)
             raise
 
-    def _add(self, key: Key, run: Run, alone: Run) -> None:
+    def _add(self, key: Key, run: Run, reference: Run) -> None:
         self.runs[key] = run
         if run.status != "ok":
             self.verdicts[key] = "failed" if run.status == "unknown" else run.status
             return
         self.verdicts[key] = "finding" if run.findings else "ok"
-        try:
-            if difference := one_process.difference(run, alone):
-                self.verdicts[key], self._differences[key] = "differs", difference
-        except one_process.NotComparable as reason:
-            self._not_compared[key] = str(reason)
+        difference, reason = compare_results(run, reference)
+        if difference:
+            self.verdicts[key], self._differences[key] = "differs", difference
+        elif reason:
+            self._not_compared[key] = reason
             note = f"Where {reason}, no result was compared: such a run is ok if it finished."
             if note not in self.notes:
                 self.notes.append(note)
@@ -170,8 +178,8 @@ def sweep(
 ) -> Sweep:
     """Launch `fn(rank, **setting)` at each world size, for each combination of the keywords.
 
-    A run "differs" if rank 0's result is not that of one process with the same setting, rounding
-    aside. So one process runs whether or not 1 is among the sizes.
+    A run "differs" if rank 0's result and the result on one process, with the same keywords, differ
+    by more than rounding. So `fn` always runs on one process too, even if 1 is not among the sizes.
 
     Args:
         fn: As for `launch`. It should return the number that you care about.
@@ -180,9 +188,9 @@ def sweep(
         **grid: For each keyword of `fn`, the values to try, such as `length=range(1, 13)`.
     """
     __tracebackhide__ = True
-    sizes = _values("world_sizes", world_sizes)
-    values = {name: _values(name, given) for name, given in grid.items()}
-    if (runs := math.prod(map(len, [sizes, *values.values()]))) > _MOST_RUNS:
+    sizes = _checked_values("world_sizes", world_sizes)
+    values = {name: _checked_values(name, given) for name, given in grid.items()}
+    if (runs := math.prod(map(len, [sizes, *values.values()]))) > _MAX_RUNS:
         raise _too_many(f"The world sizes and keywords make {runs:,} combinations")
     _check_signature(fn, values)
     options = {size: _options(size, launch_options or {}) for size in [*sizes, 1]}
@@ -193,18 +201,18 @@ def sweep(
         in_notebook = notebook.shell() is not None
         return run_function(bound, (), options[key[0]], quiet=True, like_the_notebook=in_notebook)
 
-    result._fill(launch)  # noqa: SLF001
+    result._run_all(launch)  # noqa: SLF001
     return result
 
 
-def _doubts(again: Run, first: Run) -> list[str]:
-    """A note if two runs on one process disagree, since every world size would then differ."""
-    try:
-        difference = (
-            one_process.difference(again, first) if again.status == "ok" else "run did not finish"
-        )
-    except one_process.NotComparable:
-        difference = "result could not be compared"
+def _notes_if_not_repeatable(second: Run, first: Run) -> list[str]:
+    """Warn if two runs on one process disagree, because every world size would then differ too."""
+    if second.status != "ok":
+        difference = "run did not finish"
+    else:
+        difference, reason = compare_results(second, first)
+        if reason:
+            difference = "result could not be compared"
     if not difference:
         return []
     return [
@@ -215,12 +223,12 @@ def _doubts(again: Run, first: Run) -> list[str]:
 
 def _too_many(what: str) -> ValueError:
     return ValueError(
-        f"{what}, but a sweep takes at most {_MOST_RUNS:,} combinations, because each one is a "
+        f"{what}, but a sweep takes at most {_MAX_RUNS:,} combinations, because each one is a "
         "launch of its own. Try fewer values first, and then look closer where the verdict changes."
     )
 
 
-def _values(name: str, given: object) -> list[Any]:
+def _checked_values(name: str, given: object) -> list[Any]:
     is_one_value = isinstance(given, str | bytes) or getattr(given, "ndim", None) == 0
     if is_one_value or not isinstance(given, Iterable):
         raise TypeError(
@@ -229,11 +237,11 @@ def _values(name: str, given: object) -> list[Any]:
         )
     # Take only one value more than the limit, because `given` may be huge or endless.
     source: Any = given
-    if hasattr(source, "tolist"):  # The elements of a tensor are no use as keys, but numbers are.
-        source = source[: _MOST_RUNS + 1].tolist()
-    values = list(itertools.islice(source, _MOST_RUNS + 1))
-    if len(values) > _MOST_RUNS:
-        raise _too_many(f"{name} has more than {_MOST_RUNS:,} values")
+    if hasattr(source, "tolist"):  # Tensors hash by identity, so turn them into plain numbers.
+        source = source[: _MAX_RUNS + 1].tolist()
+    values = list(itertools.islice(source, _MAX_RUNS + 1))
+    if len(values) > _MAX_RUNS:
+        raise _too_many(f"{name} has more than {_MAX_RUNS:,} values")
     if not values:
         raise ValueError(f"{name} is empty, so nothing would run.")
     seen: set[Hashable] = set()
@@ -262,7 +270,7 @@ def _check_signature(fn: Callable[..., Any], grid: Mapping[str, object]) -> None
 
 
 def _options(size: int, given: Mapping[str, Any]) -> Options:
-    # A fault names a rank, which not every world size has.
+    # Faults are not allowed, because a fault names a rank that a smaller world size may not have.
     allowed = [
         p for p in inspect.signature(Options).parameters if p not in ("world_size", "faults")
     ]

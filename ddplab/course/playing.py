@@ -1,4 +1,9 @@
-"""Running a mistake, its fix, or a learner's edit of it, and the same on one process."""
+"""Runs the examples in `ddplab.broken`, for `play()` and for the playground widget.
+
+Each example is a *twin*: a function with a typical mistake, and the same function with the mistake
+fixed. Some mistakes do not hang or crash, and only give a wrong number. To show those, the function
+also runs on one process, and the two results are compared.
+"""
 
 import sys
 from collections.abc import Sequence
@@ -7,7 +12,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ddplab import broken
-from ddplab._api import one_process
+from ddplab._api.one_process import compare_results
 from ddplab._api.run import Run, report_of
 from ddplab._display.report.html import Outcome, Trial
 from ddplab._trace import words
@@ -29,21 +34,19 @@ def play(
     delay: tuple[int, float] | None = None,
     kill: int | None = None,
 ) -> Run:
-    """Run a broken twin or its fix. A result that is not the true one is a finding.
+    """Run an example from `ddplab.broken`, or its fix. A wrong result is reported as a finding.
 
-    `delay` is a rank and seconds, and `kill` is a rank. Both strike before the rank's first call.
+    `delay=(1, 2.0)` makes rank 1 sleep for 2 seconds, and `kill=1` kills rank 1. Both happen just
+    before that rank's first communication call.
     """
     twin = broken.get(name)
     faults: list[Fault] = [Delay(*delay, at=1)] if delay else []
     if kill is not None:
         faults.append(Kill(kill))
     program = twin.fixed if fixed else twin.broken
-    run = quietly(_telling, world_size, program, kill, timeout=timeout, faults=faults)
+    run = quietly(_run_and_print, world_size, program, kill, timeout=timeout, faults=faults)
     if report_of(run).is_clean and run.results[0] is not None:
-        try:
-            difference = one_process.difference(run, quietly(twin.fixed, 1))
-        except one_process.NotComparable:
-            difference = None
+        difference = compare_results(run, quietly(twin.fixed, 1)).difference
         if difference:
             _report_a_wrong_number(report_of(run), name, difference)
     return run
@@ -56,10 +59,11 @@ def _report_a_wrong_number(report: Report, name: str, difference: str) -> None:
     report.comparison = Comparison("differs")
 
 
-def _telling(rank: int, program: Program, kill: int | None) -> object:
+def _run_and_print(rank: int, program: Program, kill: int | None) -> object:
     result = program(rank)
     if rank == kill:
-        # A rank is killed just before its first call. This one has made none, so give it one.
+        # `Kill` strikes just before a rank's first communication call. This rank is still alive, so
+        # the program made no such call, and we make one for it.
         dist.barrier()
     if result is not None:
         print("returned", result)
@@ -67,19 +71,23 @@ def _telling(rank: int, program: Program, kill: int | None) -> object:
 
 
 def editable(twin: Twin) -> str:
+    """The source of the broken function, for the learner to edit in the playground."""
     return f"def {twin.name}(rank):\n" + "".join(body_of(twin.broken))
 
 
 def beside_its_fix(
     twin: Twin, code: str, world_size: int, timeout: float, faults: Sequence[Fault]
 ) -> tuple[list[Trial], str]:
-    """The learner's code and the twin's fix, and a remark on how the two compare."""
-    trials, runs_alone = [], []
+    """Run the learner's code and the twin's fix, each on `world_size` ranks and on one process.
+
+    Returns a trial for each, and a remark if the two already differ on one process.
+    """
+    trials, references = [], []
     for name, program in (("Your code", _compiled(twin, code)), ("The fix", twin.fixed)):
         run = quietly(program, world_size, timeout=timeout, faults=faults)
-        runs_alone.append(alone := quietly(program, 1, timeout=timeout))
-        trials.append(Trial(name, _outcome(run), _outcome(alone), *_verdict(run, alone)))
-    return trials, _remark(*runs_alone)
+        references.append(reference := quietly(program, 1, timeout=timeout))
+        trials.append(Trial(name, _outcome(run), _outcome(reference), *_verdict(run, reference)))
+    return trials, _remark(*references)
 
 
 def _compiled(twin: Twin, code: str) -> Program:
@@ -97,14 +105,13 @@ def _outcome(run: Run) -> Outcome:
     return Outcome(report_of(run), run.results[0] if run.status == "ok" else None)
 
 
-def _verdict(run: Run, alone: Run) -> tuple[str, bool | None]:
-    """How the run compares with one process, and whether it passes (None if not compared)."""
+def _verdict(run: Run, reference: Run) -> tuple[str, bool | None]:
+    """A sentence on how the run compares with one process, and True, False or None (unknown)."""
     ranks = words.plural(run.world_size, "rank")
     if run.status != "ok":
         return f"It does not finish on {ranks}.", False
-    try:
-        difference = one_process.difference(run, alone)
-    except one_process.NotComparable as reason:
+    difference, reason = compare_results(run, reference)
+    if reason:
         return f"It finishes. No result was compared, because {reason}.", None
     if difference:
         return f"It differs: on {ranks}, the {difference}.", False
@@ -114,10 +121,8 @@ def _verdict(run: Run, alone: Run) -> tuple[str, bool | None]:
 
 
 def _remark(yours: Run, fix: Run) -> str:
-    try:
-        difference = yours.status == "ok" and one_process.difference(yours, fix)
-    except one_process.NotComparable:
-        return ""
+    """Both runs were on one process. If their results differ, tell the learner so."""
+    difference = compare_results(yours, fix).difference if yours.status == "ok" else ""
     if not difference:
         return ""
     return (
