@@ -1,4 +1,10 @@
-"""Checks for your own test suite: the same answer on any number of ranks, and pickling."""
+"""Assertions for your own test suite.
+
+    def test_my_metric():
+        assert_same_on_any_world_size(evaluate)  # runs evaluate(rank) on 1, 2, 3 and 4 ranks
+
+`assert_picklable` checks that an object can be sent to a spawned process.
+"""
 
 import pickle
 from collections.abc import Callable, Iterable
@@ -13,7 +19,7 @@ from ddplab._trace import words
 
 __all__ = ["assert_picklable", "assert_same_on_any_world_size"]
 
-_MOST_LINES = 30
+_MAX_LINES = 30  # A failure's message lists at most this many differences.
 
 
 def assert_same_on_any_world_size(
@@ -24,15 +30,15 @@ def assert_same_on_any_world_size(
     atol: float = 1e-9,
     **options: Any,
 ) -> None:
-    """Launch `fn(rank)` at each size. Every rank must return what a single process does.
+    """Launch `fn(rank)` at each world size. Every rank must return what a single process returns.
 
     Results may be numbers, tensors and arrays, in dicts, lists and tuples. Integers must be
     equal, and NaN equals NaN. A hang, an error or a finding fails too. `options` go to `launch`.
 
-    Each element is compared on its own. The default tolerances are for float64. Unless you change
-    them, a float32 may differ by 1e-4 of its value, which allows for some steps of training, and an
-    element near zero by the rounding error of a sum. A count must be equal even if a float holds
-    it. If you give `rtol` or `atol`, floats are compared exactly as `torch.isclose` does.
+    Each element is compared separately. The default `rtol` and `atol` apply to float64. A float32
+    may differ by 1e-4 of its value, which allows for a few steps of training. A float32 near zero
+    may also differ by the rounding error of a sum. A count must be equal even if a float holds it.
+    If you give `rtol` or `atol`, all floats are compared exactly as `torch.isclose` compares them.
     """
     __tracebackhide__ = True
     sizes = sorted(set(world_sizes))
@@ -50,16 +56,17 @@ def assert_same_on_any_world_size(
         elif size == 1:
             (expected,) = run.results
         else:
-            found: dict[str, list[int]] = {}
+            ranks_by_difference: dict[str, list[int]] = {}
             for rank, result in enumerate(run.results):
                 for difference in differences(result, expected, tolerance):
-                    found.setdefault(difference, []).append(rank)
-            lines += [f"world size {size}, {words.ranks(r)}: {what}" for what, r in found.items()]
-            if not found:
+                    ranks_by_difference.setdefault(difference, []).append(rank)
+            for difference, ranks in ranks_by_difference.items():
+                lines.append(f"world size {size}, {words.ranks(ranks)}: {difference}")
+            if not ranks_by_difference:
                 agreeing.append(str(size))
     if lines:
-        if len(lines) > _MOST_LINES:
-            lines[_MOST_LINES:] = ["..."]
+        if len(lines) > _MAX_LINES:
+            lines[_MAX_LINES:] = ["..."]
         if agreeing:
             lines.append(f"These world sizes agree: {', '.join(agreeing)}.")
         raise AssertionError("\n".join(["The result depends on the world size.", *lines]))
@@ -70,10 +77,11 @@ def _round_trip(value: object) -> None:
 
 
 def assert_picklable(value: object, name: str | None = None) -> None:
-    """Fail unless `value` survives standard pickle, as spawn needs. Names the part that does not.
+    """Fail unless `value` can be pickled and unpickled, and name the part that cannot.
 
-    Pickle stores classes and functions by name. One that is defined in a notebook passes here,
-    but a spawned process cannot import it: put it in a file.
+    The spawn start method needs this. Pickle stores classes and functions by name. So a class or
+    function that is defined in a notebook passes here, although a spawned process cannot import
+    it. Put such definitions in a file.
     """
     __tracebackhide__ = True
     name = name or getattr(value, "__name__", type(value).__name__)

@@ -1,8 +1,13 @@
-"""Two kinds of exercise: write a function that works, or find the input that breaks ours.
+"""The building blocks from which every exercise is defined.
 
-Whether a result is the right one, allowing for rounding and for harmless differences of form.
+There are two kinds of exercise, and both are at the end of this file. In a `Solve`, the learner
+writes a function, and the checker runs it on real ranks. In a `Break`, the learner looks for an
+input that breaks a program of ours.
 
-Seeded inputs with the awkward cases of real data: ties, negative numbers and empty shards.
+A `Solve` uses a `Draw` to make its inputs. The inputs are seeded, and include the awkward cases of
+real data, such as ties, negative numbers and empty shards. Each input and its right results form a
+`Case`. Running the learner's answer on a case gives an `Attempt`. If the attempt is wrong, the
+first `Mistake` that fits it supplies the hints.
 """
 
 import operator
@@ -22,7 +27,14 @@ from ddplab._diagnose.rank_state import is_fallout
 from ddplab._trace.events import Call, Error
 from ddplab.course import example
 
-_CLOSE = Tolerance(rtol=1e-5, atol=2e-5)
+# The floats in an answer may differ by this much. Whole numbers must match exactly.
+_ANSWER_TOLERANCE = Tolerance(rtol=1e-5, atol=2e-5)
+# This length does not fit in a byte, or in a fixed buffer of a size that a learner would guess.
+_LONG_SHARD = 300
+_Item = TypeVar("_Item")
+
+
+# Comparing an answer's result with the right result
 
 
 class Measured(dict[str, Any]):
@@ -33,16 +45,16 @@ class Measured(dict[str, Any]):
 
 
 def difference(got: Any, expected: Any) -> str | None:
-    """The first way in which they differ, as "result[2] is 3, not 6"."""
+    """The first difference between two results, such as "result[2] is 3, not 6", or None."""
     if isinstance(expected, Measured) and isinstance(got, Mapping):
         parts = [(name, got[name], value) for name, value in expected.items()]
     else:
         parts = [("result", got, expected)]
     for name, mine, right in parts:
-        tolerance = EXACT if is_whole(right) else _CLOSE
+        tolerance = EXACT if is_whole(right) else _ANSWER_TOLERANCE
         try:
             found = next(differences(_unwrapped(mine, right), right, tolerance, name), None)
-        except (TypeError, ValueError, RuntimeError):  # A sparse tensor, say, or one without data.
+        except (TypeError, ValueError, RuntimeError):  # A sparse or meta tensor raises these.
             return f"{name} is {reprlib.repr(mine)}, which cannot be compared"
         if found is not None:
             return found
@@ -50,11 +62,12 @@ def difference(got: Any, expected: Any) -> str | None:
 
 
 def is_whole(value: Any) -> bool:
+    """Whether the value is an integer or a tensor of integers. Those must match exactly."""
     return not value.is_floating_point() if isinstance(value, Tensor) else isinstance(value, int)
 
 
 def _unwrapped(got: Any, expected: Any) -> Any:
-    """Where a number is expected, a tensor with one element will do."""
+    """Wherever a plain number is expected, turn a tensor with one element into a number."""
     if isinstance(got, Tensor) and isinstance(expected, int | float) and got.numel() == 1:
         return got.item()
     if isinstance(got, Mapping) and isinstance(expected, Mapping):
@@ -64,8 +77,7 @@ def _unwrapped(got: Any, expected: Any) -> Any:
     return got
 
 
-Item = TypeVar("Item")
-_LONG = 300  # more than a byte can count, or than a learner would guess for a fixed buffer
+# Making the inputs
 
 
 class Draw(random.Random):
@@ -87,11 +99,11 @@ class Draw(random.Random):
         return self.among(range(-9, -1), count)
 
     def tied(self, count: int) -> Tensor:
-        """Few values, among them those that are popular as padding."""
+        """Values with many ties. They include -1 and 0, which learners often use as padding."""
         return self.among([-1, 0, 0, 1, 2.5], count)
 
     def fractions(self, count: int) -> Tensor:
-        """Too fine for float16, yet with sums that float32 holds exactly, in any order."""
+        """Values that float16 would round, but whose sums are exact in float32 in any order."""
         return self.among(range(-6 * 1024, 9 * 1024), count) / 1024
 
     def large(self, count: int) -> Tensor:
@@ -99,13 +111,13 @@ class Draw(random.Random):
         return torch.tensor([self.randrange(2**54 + 1, 2**55, 2) for _ in range(count)])
 
     def rows(self) -> Iterator[list[Tensor]]:
-        """A flat tensor for each rank, all of one length."""
+        """Yield inputs in which each rank has a flat tensor of the same length."""
         yield list(self.distinct(2 * self.size).split(2))
         for length, numbers in [(1, self.negative), (3, self.tied), (5, self.fractions)]:
             yield [numbers(length) for _ in self.ranks]
         yield [self.small(3)] * self.size
         yield [torch.zeros(4), *(self.small(4) for _ in self.ranks[1:])]
-        yield [torch.tensor([3.0, -3.0]) * (rank + 1) for rank in self.ranks]  # a mean of zero
+        yield [torch.tensor([3.0, -3.0]) * (rank + 1) for rank in self.ranks]  # The mean is zero.
         yield [torch.zeros(2)] * self.size
         yield [self.fractions(12) for _ in self.ranks]
 
@@ -113,7 +125,7 @@ class Draw(random.Random):
         return torch.tensor(self.sample(range(1, max(count, 9) + 1), count), dtype=torch.float32)
 
     def lengths(self) -> Iterator[list[int]]:
-        """Even, then uneven, then with empty ranks in each place."""
+        """Yield lists of each rank's shard length: first equal, then unequal, then with zeros."""
         yield [2] * self.size
         yield [3] + [1] * (self.size - 1)
         yield [rank + 1 for rank in self.ranks]
@@ -124,7 +136,7 @@ class Draw(random.Random):
             yield [2] + [0] * (self.size - 1)
 
     def shards(self) -> Iterator[list[Tensor]]:
-        """A flat tensor for each rank, of any length. At least one is not empty."""
+        """Yield inputs in which each rank has a flat tensor of any length. Some may be empty."""
         for lengths in self.lengths():
             yield list(self.distinct(sum(lengths)).split(lengths))
         for numbers in (self.negative, self.tied, self.fractions):
@@ -132,9 +144,12 @@ class Draw(random.Random):
                 yield [numbers(length) for length in lengths]
         yield [self.small(2)] * self.size
         yield [torch.zeros(2), *(self.negative(1) for _ in self.ranks[1:])]
-        yield [torch.tensor([3.0, -3.0]), *(torch.zeros(1) for _ in self.ranks[1:])]  # sums of zero
+        # Here every rank's values add up to zero.
+        yield [torch.tensor([3.0, -3.0]), *(torch.zeros(1) for _ in self.ranks[1:])]
         yield [torch.zeros(1)] * self.size
-        yield [self.fractions(_LONG if rank == 1 else self.randint(5, 20)) for rank in self.ranks]
+        yield [
+            self.fractions(_LONG_SHARD if rank == 1 else self.randint(5, 20)) for rank in self.ranks
+        ]
 
     def digits(self, count: int) -> tuple[Tensor, Tensor]:
         """The pixels and labels of some of the course's validation samples."""
@@ -142,15 +157,15 @@ class Draw(random.Random):
         chosen = self.sample(range(len(labels)), count)
         return pixels[chosen], labels[chosen]
 
-    def shuffled(self, items: Sequence[Item]) -> list[Item]:
+    def shuffled(self, items: Sequence[_Item]) -> list[_Item]:
         return self.sample(items, len(items))
 
 
 class Case(NamedTuple):
-    """One input, and what one process works out from all of it."""
+    """One input to an exercise, and the results that a right answer returns for that input."""
 
-    given: Sequence[dict[str, Any]]  # each rank's arguments, in order, by name
-    expected: Sequence[Any]  # each rank's result
+    given: Sequence[dict[str, Any]]  # For each rank, this holds the arguments in order, by name.
+    expected: Sequence[Any]  # For each rank, this holds the right result.
 
     def each(self, name: str) -> list[Any]:
         """Every rank's argument of this name."""
@@ -158,34 +173,41 @@ class Case(NamedTuple):
 
 
 def by_rank(expected: Sequence[Any], **columns: Sequence[Any]) -> Case:
-    """Each column has an argument for each rank."""
+    """Make a case from lists with an item for each rank, as in `by_rank([2, 4], x=[1, 2])`."""
     rows = zip(*columns.values(), strict=True)
     return Case([dict(zip(columns, row, strict=True)) for row in rows], expected)
 
 
 def everywhere(expected: Any, **columns: Sequence[Any]) -> Case:
-    """As `by_rank`, where all ranks should return the same."""
+    """Like `by_rank`, for a case in which every rank should return the same `expected`."""
     return by_rank([expected] * max(map(len, columns.values())), **columns)
+
+
+# Checking an answer, and choosing a hint
 
 
 @dataclass(eq=False)
 class Attempt:
-    """What an answer did on one input."""
+    """What happened when the learner's answer ran on one input."""
 
     case: Case
     run: Run
-    calls: list[list[Call]]  # by rank
-    returned: list[bool]  # by rank
-    results: list[Any] = field(default_factory=list)  # by rank; empty unless all returned
-    used: set[str] = field(default_factory=set)  # what its lines called, as "module.function"
-    complaint: str | None = None  # what is wrong with the results, or which rule was broken
-    # All the attempts of the launch in which this input first failed, if that launch ran cleanly.
+    calls: list[list[Call]]  # For each rank, these are its communication calls.
+    returned: list[bool]  # For each rank, this says whether the answer returned.
+    # This holds each rank's result. It is empty unless all ranks returned.
+    results: list[Any] = field(default_factory=list)
+    # The answer called these functions. Each is written as "module.function".
+    used: set[str] = field(default_factory=set)
+    # This says what is wrong with the results, or which rule was broken.
+    complaint: str | None = None
+    # The checker tries a series of inputs in one launch. These are all the attempts of the launch
+    # in which this input first failed. The list is empty if that launch did not run cleanly.
     series: list["Attempt"] = field(default_factory=list)
-    passes_alone: bool = False  # It failed only in a series of inputs.
+    passes_alone: bool = False  # The input failed within a series, but passed when tried by itself.
 
     @property
     def errors(self) -> dict[int, Error]:
-        """By rank, without those that only follow from another rank's."""
+        """Each rank's error. An error that another rank's failure caused is left out."""
         states = enumerate(report_of(self.run).trace.ranks)
         return {rank: s.error for rank, s in states if s.error and not is_fallout(s)}
 
@@ -194,11 +216,12 @@ class Attempt:
         return any(error.type == "EndlessLoop" for error in self.errors.values())
 
     def returns(self, results: Sequence[Any]) -> bool:
-        """Whether the ranks returned these, apart from rounding."""
+        """Whether the ranks returned these results, apart from rounding."""
         pairs = zip(self.results, results, strict=False)
         return bool(self.results) and not any(difference(*pair) for pair in pairs)
 
 
+# A check of an attempt. It returns a sentence for the learner, or None if nothing is wrong.
 Complaint = Callable[[Attempt], str | None]
 
 
@@ -218,7 +241,7 @@ def _side_by_side(got: Any, right: Any) -> str:
 
 
 class Rule(NamedTuple):
-    """What a task forbids even if the results are right, and the hints for breaking that."""
+    """Something that a task forbids even if the results are right, and the hints for that case."""
 
     complaint: Complaint
     nudge: str = "read the task again. What does it allow?"
@@ -239,7 +262,7 @@ def without(*names: str) -> Complaint:
 
 
 def only(*ops: str) -> Complaint:
-    """Complains of any other call, and of our own patterns."""
+    """Complains if the answer communicates with any other operation, or uses `ddplab.patterns`."""
 
     def complaint(one: Attempt) -> str | None:
         others = [call.op for calls in one.calls for call in calls if call.op not in ops]
@@ -251,12 +274,12 @@ def only(*ops: str) -> Complaint:
 
 
 class Mistake(NamedTuple):
-    """A way to go wrong, and its hints. They may state only what `fits` has established."""
+    """A typical wrong answer and its hints. The hints may claim only what `fits` has checked."""
 
     fits: Callable[[Attempt], bool]
-    nudge: str  # where to look, with nothing of the solution
-    reason: str = ""
-    about: str = ""  # the operation whose line the verdict should quote
+    nudge: str  # The first hint says where to look, and gives away nothing of the solution.
+    reason: str = ""  # The second hint explains the mistake.
+    about: str = ""  # The verdict quotes the learner's line that calls this operation.
 
 
 def otherwise(nudge: str, reason: str = "") -> Mistake:
@@ -265,20 +288,22 @@ def otherwise(nudge: str, reason: str = "") -> Mistake:
 
 
 def always(test: Callable[[Attempt], bool]) -> Callable[[Attempt], bool]:
-    """Whether it holds on every input of the series. On one alone, that could be chance."""
+    """Require `test` to hold for every input of the series, since one match could be chance."""
     return lambda one: bool(one.results) and all(map(test, [one, *one.series]))
 
 
 def gives(wrong: Callable[[Case], Sequence[Any]]) -> Callable[[Attempt], bool]:
-    """Whether the ranks always return these wrong results."""
+    """Make a test of whether the ranks return `wrong(case)` for every input of the series."""
     return always(lambda one: one.returns(wrong(one.case)))
 
 
 def all_give(wrong: Callable[[Case], Any]) -> Callable[[Attempt], bool]:
+    """Like `gives`, for a mistake that makes every rank return the same wrong result."""
     return gives(lambda case: [wrong(case)] * len(case.given))
 
 
 def found(kind: str) -> Callable[[Attempt], bool]:
+    """Make a test of whether ddplab reported a finding of this kind."""
     return lambda one: any(finding.kind == kind for finding in one.run.findings)
 
 
@@ -292,26 +317,35 @@ def one_left_early(one: Attempt) -> bool:
     return one.run.status == "hung" and any(one.returned) and len(set(map(len, one.calls))) > 1
 
 
+# The two kinds of exercise
+
+
 class Solve(NamedTuple):
-    cases: Callable[[Draw], Iterable[Case]]  # for one world size, simplest first
-    outline: str  # the last hint: one way to solve it
+    """An exercise in which the learner writes a function that must work on every input."""
+
+    cases: Callable[[Draw], Iterable[Case]]  # This gives one world size's inputs, simplest first.
+    outline: str  # The last hint describes one way to solve the exercise.
     mistakes: Sequence[Mistake] = ()
     sizes: tuple[int, ...] = (2, 3, 4)
     use: Callable[..., Any] = operator.call  # Each rank calls `use(answer, *arguments)`.
     judge: Complaint = as_expected
     rule: Rule = Rule(without())
-    is_local: bool = False  # It needs no communication.
-    has_strings: bool = False  # The last case is tried again where ranks hash strings differently.
+    is_local: bool = False  # A right answer needs no communication.
+    # The last case is tried again on ranks that hash strings differently, as on a real cluster.
+    has_strings: bool = False
     is_mystery: bool = False  # The answer is a script, and the verdict gives no hint.
 
 
 class Break(NamedTuple):
+    """An exercise in which the learner looks for settings under which our program goes wrong."""
+
     program: Callable[[int, dict[str, int]], object]
-    limits: dict[str, range]
+    limits: dict[str, range]  # The learner must choose each setting from its range.
     is_broken: Callable[[Run], bool]
-    measured: Callable[[list[Any]], str]  # says what the ranks returned, if it survived
+    # If the program survives, this turns the ranks' results into a sentence for the learner.
+    measured: Callable[[list[Any]], str]
     hints: tuple[str, ...]
-    moral: str
+    moral: str  # This is shown once the learner has broken the program.
 
     def accept(self, given: object) -> dict[str, int] | None:
         """The learner's settings, if they are all there and within the limits."""
