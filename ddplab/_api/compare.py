@@ -13,12 +13,12 @@ from ddplab._api.launch import pass_on_an_interrupt, run_function
 from ddplab._api.run import Run, RunError, announce, report_of
 from ddplab._compare.backups import Backups, Listing
 from ddplab._compare.records import Part
-from ddplab._diagnose.rules.differs_from_one_process import NAME
 from ddplab._display import notebook
 from ddplab._launcher import system
 from ddplab._launcher.job import Options
 from ddplab._trace import words
 from ddplab._trace.errors import InputError
+from ddplab._trace.findings import KIND
 
 DISK = 2000.0  # MB
 
@@ -73,8 +73,8 @@ def compared(
         raise InputError("A comparison with one process needs at least 2 ranks.")
     if isinstance(disk, bool) or not isinstance(disk, int | float) or not 0 < disk < 1e12:
         raise InputError(f"disk must be a positive number of megabytes, not {disk!r}.")
-    if NAME in options.ignore:
-        raise InputError(f"A comparison that ignores {NAME} would say nothing.")
+    if KIND in options.ignore:
+        raise InputError(f"A comparison that ignores {KIND} would say nothing.")
     listing = Listing(os.getcwd())
     with system.clean_up_before_dying():
         folder, backups = _temporary_folder("ddplab-"), Backups(_temporary_folder("ddplab-backup-"))

@@ -1,4 +1,9 @@
-"""Explaining what a job left behind: a recording, a saved run, dumps or logs."""
+"""`ddplab.explain`: diagnoses a job from the files that it left behind.
+
+The user may give a whole folder, so each file's kind is guessed from its contents. There are four
+kinds. From the most to the least informative, they are a recording made by `ddplab record`, a saved
+run, Flight Recorder dumps, and logs. Only the most informative kind that is present is read.
+"""
 
 import io
 import os
@@ -13,7 +18,8 @@ from ddplab._api.run import Run, load, report_of
 from ddplab._diagnose import diagnose, report
 from ddplab._diagnose.rules import kinds_to_ignore
 from ddplab._logs import flight_recorder
-from ddplab._logs.diagnosis import MOST_RANKS, Log, diagnose_log
+from ddplab._logs.diagnosis import Log, diagnose_log
+from ddplab._logs.reading import MOST_RANKS
 from ddplab._trace.errors import InputError
 from ddplab._trace.files import Attempt, attempts, header_of, read_recording
 from ddplab._trace.report import Report
@@ -21,10 +27,12 @@ from ddplab._trace.trace import Trace
 from ddplab._trace.words import plural
 
 PathLike = str | os.PathLike[str]
-_GLANCE = 1 << 16  # the size of a sample from a file, in bytes
-_PACKED = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"BZh", b"\x28\xb5\x2f\xfd")
+_SAMPLE_BYTES = 1 << 16  # the size of a sample from a file, in bytes
+# The first bytes of gzip, zip, xz, bzip2 and zstd files.
+_COMPRESSED = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"BZh", b"\x28\xb5\x2f\xfd")
 _TORCH_SAVE = b"/data.pkl"  # torch.save writes a zip archive that starts with this member.
-# Logs do hold the other control characters: NUL, the bell, backspace, white space and escape.
+# The control characters that text does not contain. NUL, bell, backspace, white space and escape
+# are not listed, because real logs do contain those.
 _CONTROL_CHARACTERS = bytes([*range(1, 7), *range(14, 27), *range(28, 32)])
 _MOST_NAMED = 8
 
@@ -37,9 +45,9 @@ def explain(
 ) -> Run:
     """Diagnose files or folders, or the text of a log.
 
-    They may hold a recording, a saved run, Flight Recorder dumps or logs. Of a mixture, the first
-    of these kinds is read, since it tells the most. Raises ValueError if nothing is recognised.
-    `ignore` holds kinds of finding to leave out.
+    The files may hold a recording, a saved run, Flight Recorder dumps or logs. If there are several
+    of these kinds, the first in that list is read, because it holds the most information. Raises
+    ValueError if nothing is recognised. `ignore` lists kinds of finding to leave out.
     """
     hidden = kinds_to_ignore(ignore)
     if (path is None) == (text is None):
@@ -49,15 +57,15 @@ def explain(
     paths = [Path(path)] if isinstance(path, str | os.PathLike) else list(map(Path, path))
     files = [file for one in paths for file in _files(one)]
 
-    run, used = _richest(files, paths, hidden)
-    report_of(run).notes += _unused(files, paths, used)
+    run, used = _diagnose_best_files(files, paths, hidden)
+    report_of(run).notes += _notes_on_unused(files, paths, used)
     return run
 
 
-def _richest(
+def _diagnose_best_files(
     files: list[Path], named: list[Path], ignore: Collection[str]
 ) -> tuple[Run, Collection[Path]]:
-    """The diagnosis from the kind of file that tells the most, and the files that went into it."""
+    """Diagnose the most informative kind of file. Also return the files that were used."""
     if recorded := [(header, file) for file in files if (header := header_of(file))]:
         return _recording(attempts(recorded), ignore), [file for _, file in recorded]
     kinds = {file: _kind(file, is_named=file in named) for file in files}
@@ -67,20 +75,22 @@ def _richest(
         return _without(report_of(load(saved[0])), ignore), saved
     if dumped := [file for file in files if kinds[file] == "dump"]:
         return _dumps(dumped, ignore), dumped
-    texts = [file for file in files if not _flaw(file) and _has_text(file)]
+    texts = [file for file in files if not _problem(file) and _has_text(file)]
     if not texts and files:
-        reasons = (f"{file} {_flaw(file) or 'is not a text file'}." for file in files[:_MOST_NAMED])
+        reasons = (
+            f"{file} {_problem(file) or 'is not a text file'}." for file in files[:_MOST_NAMED]
+        )
         raise InputError(" ".join(reasons))
     opened = (as_text(file.open("rb")) for file in texts)
     return explain_logs(opened, ", ".join(map(str, named)), ignore), texts
 
 
-def _flaw(file: Path) -> str:
-    """Why a file cannot be read, whatever its kind."""
+def _problem(file: Path) -> str:
+    """Return the reason if the file is empty or compressed, and otherwise ""."""
     head, _, _ = _samples(file)
-    if len(head) < _GLANCE and not head.strip(b"\0 \t\r\n\xef\xbb\xbf\xff\xfe"):
+    if len(head) < _SAMPLE_BYTES and not head.strip(b"\0 \t\r\n\xef\xbb\xbf\xff\xfe"):
         return "is empty"
-    if head.startswith(_PACKED) and _TORCH_SAVE not in head:
+    if head.startswith(_COMPRESSED) and _TORCH_SAVE not in head:
         return "is compressed, so unpack it first"
     return ""
 
@@ -92,24 +102,27 @@ def _has_text(file: Path) -> bool:
 
 def _samples(path: Path) -> list[bytes]:
     """Some bytes from the start, the middle and the end of a file."""
-    last = max(path.stat().st_size - _GLANCE, 0)
+    last = max(path.stat().st_size - _SAMPLE_BYTES, 0)
     samples = []
     with path.open("rb") as file:
         for offset in (0, last // 2, last):
             file.seek(offset)
-            samples.append(file.read(_GLANCE))
+            samples.append(file.read(_SAMPLE_BYTES))
     return samples
 
 
 def _is_text(sample: bytes) -> bool:
-    """Text has line breaks and hardly any control characters. Of random bytes, 9 % are those."""
-    has_lines = len(sample) < _GLANCE or b"\n" in sample or b"\r" in sample
+    """Text has line breaks and few control characters. In random bytes, 9 % are such characters."""
+    has_lines = len(sample) < _SAMPLE_BYTES or b"\n" in sample or b"\r" in sample
     controls = len(sample) - len(sample.translate(None, _CONTROL_CHARACTERS))
     return has_lines and controls <= len(sample) / 50
 
 
-def _unused(files: list[Path], named: list[Path], used: Collection[Path]) -> list[str]:
-    """A note for each unused file that the user named, or that is numbered like a used one."""
+def _notes_on_unused(files: list[Path], named: list[Path], used: Collection[Path]) -> list[str]:
+    """Write a note for each skipped file that the user probably expected us to read.
+
+    Those are files that the user named, and files such as rank3.log when rank2.log was used.
+    """
 
     def form(file: Path) -> Path:
         return file.with_name(re.sub(r"\d+", "0", file.name))
@@ -117,7 +130,7 @@ def _unused(files: list[Path], named: list[Path], used: Collection[Path]) -> lis
     forms, counted = set(map(form, used)), set(used)
     left = [f for f in files if f not in counted and (f in named or form(f) in forms)]
     notes = [
-        f"{file} was left out: it {_flaw(file) or 'is damaged, or is another kind of file'}."
+        f"{file} was left out: it {_problem(file) or 'is damaged, or is another kind of file'}."
         for file in left[:_MOST_NAMED]
     ]
     if len(left) > _MOST_NAMED:
@@ -141,12 +154,13 @@ def explain_logs(files: Iterable[IO[str]], name: str, ignore: Collection[str] = 
     return _without(Report(status, findings, [""] * len(trace.ranks), trace), ignore)
 
 
-def _without(told: Report, ignore: Collection[str]) -> Run:
-    told.findings = [finding for finding in told.findings if finding.kind not in ignore]
-    return Run(told)
+def _without(result: Report, ignore: Collection[str]) -> Run:
+    result.findings = [finding for finding in result.findings if finding.kind not in ignore]
+    return Run(result)
 
 
 def as_text(file: io.BufferedReader) -> IO[str]:
+    """Decode a log as UTF-8, or as UTF-16 if it starts with that byte order mark."""
     is_wide = file.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff")
     return io.TextIOWrapper(file, "utf-16" if is_wide else "utf-8-sig", errors="replace")
 
@@ -156,20 +170,22 @@ def _files(path: Path) -> list[Path]:
         hint = " For the text of a log, use text=." if "\n" in str(path) else ""
         raise FileNotFoundError(f"{str(path)[:200]} does not exist.{hint}")
     if not path.is_dir():
-        if not path.is_file():  # It could be read only once.
+        if not path.is_file():  # A pipe can be read only once, and we read each file several times.
             raise InputError(f"{path} is not an ordinary file. To read a pipe, give `-`.")
         return [path]
     return sorted(file for file in path.rglob("*") if file.is_file())
 
 
 def _kind(path: Path, is_named: bool) -> str:
-    """Guess from a file's two ends whether it is a "saved" run, a "dump" or a "log".
+    """Guess from a file's first and last bytes whether it is a "saved" run, a "dump" or a "log".
 
-    A folder may hold unrelated JSON and pickles, so its files must show the keys that we expect. A
-    file that the user named needs less, so that its reader can say what is wrong with it.
+    A folder may hold unrelated JSON files and pickles, so a file found in a folder must contain the
+    keys that we expect. The test is looser for a file that the user named, so that a damaged file
+    reaches its parser, which can say what is wrong.
     """
     head, _, end = _samples(path)
-    ends = (head + end).replace(b"\0", b"")  # for UTF-16
+    # Dropping NUL bytes lets us find the keys in a dump that was saved as UTF-16.
+    ends = (head + end).replace(b"\0", b"")
     is_pickle = head.startswith(b"\x80")
     is_json = ends.lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n").startswith(b"{")
     if is_json and (b'"stopped_at"' in ends or (is_named and b'"format"' in ends[:40])):
@@ -179,13 +195,14 @@ def _kind(path: Path, is_named: bool) -> str:
 
 
 def _recording(attempts: list[Attempt], ignore: Collection[str]) -> Run:
-    told = report(read_recording(attempts[-1]), ignore=ignore)
+    """Diagnose the job's last attempt. After a restart, also say what ended the previous one."""
+    result = report(read_recording(attempts[-1]), ignore=ignore)
     if len(attempts) > 1 and any(header.restart for header, _ in attempts[-1].values()):
         _, earlier = diagnose(read_recording(attempts[-2]), ignore)
-        if earlier and all(earlier[0].message != finding.message for finding in told.findings):
+        if earlier and all(earlier[0].message != finding.message for finding in result.findings):
             message = f"before the last restart, {earlier[0].message}"
-            told.findings.append(replace(earlier[0], message=message))
-    return Run(told)
+            result.findings.append(replace(earlier[0], message=message))
+    return Run(result)
 
 
 def _dumps(files: list[Path], ignore: Collection[str]) -> Run:

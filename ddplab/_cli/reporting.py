@@ -79,9 +79,9 @@ def _print(report: Report) -> None:
     if (
         report.findings
         and (kind := KINDS.get(report.findings[0].kind))
-        and kind.NAME != "known-error"
+        and kind.name != "known-error"
     ):
-        click.echo(f"Lesson {kind.LESSON} of `ddplab lab` teaches this.")
+        click.echo(f"Lesson {kind.lesson} of `ddplab lab` teaches this.")
 
 
 def _write_files(report: Report, json_file: Path | None, html_file: Path | None) -> None:

@@ -1,21 +1,32 @@
-"""A trace in, a status and findings out. Pure functions: no torch, no processes, no clock.
+"""Works out what went wrong in a run: a trace goes in, and a status and findings come out.
 
-`waits` proves that a run cannot finish. `splits` finds where the ranks' calls stop pairing up,
-and `causes` decides what is to blame for that. Each module of `kinds` then writes its findings.
+Suppose that rank 0 calls all_reduce under `if rank == 0:`, and then both ranks call barrier. The
+diagnosis has four steps:
+
+1. `deadlock` proves that neither rank can ever continue, so the status is "hung".
+2. `mismatch` finds that rank 0's all_reduce was matched with rank 1's barrier.
+3. `causes` decides which of those two calls is wrong. With the help of `divergence`, which compares
+   the lines that the ranks ran, it traces the all_reduce back to the `if`.
+4. The functions in `rules` turn each cause into a finding with a message and a fix. Some rules
+   search the trace directly, for bugs that neither hang nor raise.
+
+Nothing here uses torch, processes or a clock. The same code therefore diagnoses a live run, a
+recording and a Flight Recorder dump.
 """
 
 from collections.abc import Collection
 
-from ddplab._diagnose import mismatch, summary
+from ddplab._diagnose import summary
 from ddplab._diagnose.causes import (
     cause_among_queued_calls,
     cause_despite_threads,
-    cause_of_split,
+    cause_of_mismatch,
     cause_of_waits,
     cause_of_wrong_answer,
 )
 from ddplab._diagnose.deadlock import stuck_ranks
 from ddplab._diagnose.evidence import Evidence
+from ddplab._diagnose.mismatch import find_mismatches
 from ddplab._diagnose.rank_state import is_fallout, timed_out
 from ddplab._diagnose.rules import KINDS
 from ddplab._trace.findings import Finding, Status
@@ -35,10 +46,10 @@ def diagnose(trace: Trace, ignore: Collection[str] = ()) -> tuple[Status, list[F
     """The status of a run that is over, and its findings, root cause first."""
     stuck = stuck_ranks(trace, final=True)
     status = _status(trace, is_stuck=bool(stuck))
-    found = mismatch.find(trace)
+    mismatches = find_mismatches(trace)
 
-    causes = [cause_of_split(trace, split) for split in found]
-    is_explained = any(split.blocks or split.stream.kind == "creations" for split in found)
+    causes = [cause_of_mismatch(trace, mismatch) for mismatch in mismatches]
+    is_explained = any(m.is_blocking or m.stream.kind == "creations" for m in mismatches)
     if not is_explained:
         cause = cause_of_waits(trace, stuck) or cause_among_queued_calls(trace)
         if cause is None and status == "timeout":
@@ -47,19 +58,20 @@ def diagnose(trace: Trace, ignore: Collection[str] = ()) -> tuple[Status, list[F
             cause = cause_of_wrong_answer(trace)
         if cause:
             causes.append(cause)
-    evidence = Evidence(trace, status, found, causes)
+    evidence = Evidence(trace, status, mismatches, causes)
     findings = [finding for finding in _findings(evidence) if finding.kind not in ignore]
     return status, findings[:_MOST_FINDINGS]
 
 
 def _findings(evidence: Evidence) -> list[Finding]:
-    """Hangs and failures first, then silent bugs. Both are sorted by time, without duplicates."""
-    dated = [pair for kind in KINDS.values() for pair in kind.find(evidence)]
+    """Run every rule. Return hangs and failures, and then silent bugs, each sorted by time."""
+    timed = [pair for kind in KINDS.values() if kind.rule for pair in kind.rule(evidence)]
     loud: dict[object, Finding] = {}
     silent: dict[object, Finding] = {}
-    for time, finding in sorted(dated, key=lambda pair: pair[0]):
-        if not KINDS[finding.kind].IS_SILENT:
-            # One skipped step can put several groups out of step.
+    for time, finding in sorted(timed, key=lambda pair: pair[0]):
+        if not KINDS[finding.kind].is_silent:
+            # One skipped step can cause a mismatch in several process groups. Findings that blame
+            # the same line are therefore reported only once.
             line = finding.parted and (finding.parted.file, finding.parted.line)
             loud.setdefault(line or finding.message, finding)
         elif time < evidence.out_of_step_since:

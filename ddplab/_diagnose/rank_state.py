@@ -1,4 +1,9 @@
-"""Where a rank stands: waiting, running, finished or failed, and whether that is its own doing."""
+"""Says what a rank is doing, and whether its failure was caused by another rank.
+
+When rank 1 crashes, rank 0 soon raises "Connection closed by peer" in its all_reduce. We call that
+a secondary error, because there is nothing to fix on rank 0. The diagnosis treats a rank with a
+secondary error as if the rank were still blocked in that all_reduce.
+"""
 
 import math
 import re
@@ -13,16 +18,16 @@ from ddplab._trace.trace import Rank, Trace, Waiting
 class RankState(NamedTuple):
     kind: Literal["blocked", "failed", "finished", "running", "absent"]
     what: str  # "waiting in barrier", "raised KeyError"
-    time: float  # since when
+    time: float  # when the rank entered this state
     stack: Stack = ()
-    call: int | None = None  # the number of the call in which it is blocked
+    call: int | None = None  # the index of the call in which the rank is blocked
 
     def __str__(self) -> str:
         return self.what + words.at_line(self.stack)
 
 
 def rank_state(trace: Trace, rank: int, *, final: bool = True) -> RankState:
-    """ "absent" is a rank that has yet to start or, in a recording, one without a file."""
+    """The state is "absent" if the rank has not started yet, or a recording has no file for it."""
     state = trace.ranks[rank]
     if waits := open_waits(state, final=final):
         index = waits[0].calls[0]
@@ -40,7 +45,11 @@ def rank_state(trace: Trace, rank: int, *, final: bool = True) -> RankState:
 
 
 def open_waits(state: Rank, *, final: bool) -> list[Waiting]:
-    """The waits that keep a rank from finishing. At the end, one that it gave up on counts."""
+    """The waits that keep a rank from finishing.
+
+    `final` means that the run is over. A wait that ended in a timeout or a lost connection then
+    counts too, because that call never got its partner.
+    """
     if final and _gave_up_on_a_call(state):
         return [state.broken or Waiting((len(state.ids) - 1,), 0.0)] if state.ids else []
     if state.is_over:
@@ -49,7 +58,10 @@ def open_waits(state: Rank, *, final: bool) -> list[Waiting]:
 
 
 def has_survived(trace: Trace, rank: int, index: int) -> bool:
-    """This call raised, and the rank caught that: it finished, or got through a later call."""
+    """Whether this call raised an error that the program caught.
+
+    We know that the error was caught if the rank finished normally, or completed a later call.
+    """
     state, in_thread = trace.ranks[rank], trace.call(rank, index).in_thread
     if index not in state.gave_up:
         return False
@@ -58,7 +70,8 @@ def has_survived(trace: Trace, rank: int, index: int) -> bool:
         call, is_fatal = trace.call(rank, later), state.broken and later in state.broken.calls
         if later in state.gave_up or call.refused or is_fatal or math.isnan(state.ended[later]):
             return False
-        # A later call from another thread or an exit handler does not show that it was caught.
+        # Other threads and exit handlers keep running after an uncaught exception, so their calls
+        # do not count.
         return call.in_thread == in_thread and state.began[later] < (state.failed_at or math.inf)
 
     return state.succeeded or any(map(got_through, range(index + 1, len(state.ids))))
@@ -73,12 +86,12 @@ def raised_at_last_call(trace: Trace, rank: int) -> bool:
 
 
 def timed_out(state: Rank) -> bool:
-    """The rank raised the backend's own timeout."""
+    """Whether the rank failed with a timeout error from the communication backend."""
     return _backend_said(state, TIMED_OUT)
 
 
 def is_fallout(state: Rank) -> bool:
-    """The rank raised only because its peers did not answer."""
+    """Whether the rank's error is secondary: a peer did not answer in time, or had exited."""
     return _gave_up_on_a_call(state) or _lost_the_store(state)
 
 
@@ -87,12 +100,16 @@ def _gave_up_on_a_call(state: Rank) -> bool:
 
 
 def _lost_the_store(state: Rank) -> bool:
-    """The store dies with the rank that hosts it, and is used outside calls too, as at start-up."""
+    """Whether the rank lost its connection to the rendezvous store.
+
+    That happens when the rank that hosts the store exits. It can happen outside any collective.
+    """
     error = state.error
     return bool(error and error.type == "DistNetworkError" and PEER_GONE.search(error.message))
 
 
 def _backend_said(state: Rank, pattern: re.Pattern[str]) -> bool:
+    """Whether the rank's error matches `pattern`, and came from a communication call."""
     if state.error is None or not pattern.search(state.error.message):
         return False
     return state.broken is not None or "/gloo/" in state.error.message.replace("\\", "/")

@@ -1,4 +1,9 @@
-"""What the ranks' plain facts add up to: steps that belong together, and loops over a sampler."""
+"""Works out training steps and epochs from the events that the ranks recorded.
+
+A rank records only simple facts, such as "backward() ran" or "optimizer 1 stepped". A GAN with two
+optimizers may call `step()` twice after one backward pass, and that is still one iteration of
+training. The functions here group those facts, so that a report can say "at step 7".
+"""
 
 import bisect
 from collections.abc import Iterator
@@ -11,17 +16,21 @@ _STEP = ACTIVITIES.index("step")
 
 
 class Iteration(NamedTuple):
-    """One step of training: a batch's forward and backward passes, and each optimizer's step."""
+    """One training step: the forward and backward passes, and then one or more optimizer steps."""
 
-    number: int  # from 1
-    calls_before: int
-    is_first: bool  # This optimizer is the first to step in it.
+    number: int  # counts from 1
+    calls_before: int  # how many calls the rank had made when the previous iteration ended
+    is_first: bool  # This optimizer is the first one to step in the iteration.
 
 
 def iterations(state: Rank) -> list[Iteration]:
-    """For each `optimizer.step()` of a rank, the iteration to which it belongs."""
+    """For each `optimizer.step()` of a rank, return the iteration that it belongs to.
+
+    A step starts a new iteration if data loading, a forward pass or a backward pass came before it,
+    or if the same optimizer has already stepped in the current iteration.
+    """
     found: list[Iteration] = []
-    stepped: set[int] = set()  # the optimizers that have stepped since the last other activity
+    stepped: set[int] = set()  # the optimizers that have stepped in the current iteration
     number = calls_before = calls_at_last_step = 0
     for did, calls in zip(state.did, state.did_after, strict=True):
         if did < _STEP:
@@ -45,9 +54,10 @@ def iteration_of(step: Step, every: list[Iteration]) -> Iteration:
 
 
 def step_at(trace: Trace, rank: int, calls: int) -> tuple[int, bool]:
-    """The steps that a rank had finished before this call, and whether the call is in the next.
+    """Return how many training steps came before a call, and whether the next step had begun.
 
-    Only a backward pass shows that a step has begun: a forward pass may be an evaluation's.
+    `calls` is the index of the call. A step counts as begun only from its backward pass on, because
+    a forward pass could also belong to an evaluation.
     """
     state = trace.ranks[rank]
     done = state.did[: bisect.bisect_right(state.did_after, calls)]
@@ -57,11 +67,16 @@ def step_at(trace: Trace, rank: int, calls: int) -> tuple[int, bool]:
     return finished, is_in_backward or (bool(done) and done[-1] == ACTIVITIES.index("backward"))
 
 
-Aligned = list[dict[int, Step]]  # for each step that several ranks wrote down, theirs
+# One model's checksummed steps, in order. Each entry maps a rank to its record of that step.
+AlignedSteps = list[dict[int, Step]]
 
 
-def aligned_steps(trace: Trace) -> list[Aligned]:
-    """Steps are lined up by the collective before them. Under Join, their numbers differ."""
+def aligned_steps(trace: Trace) -> list[AlignedSteps]:
+    """For each DDP model, pair up the optimizer steps that the ranks took together.
+
+    Steps are paired by the last collective before them, and not by their number. Under DDP's
+    `join()`, a rank with fewer batches takes fewer steps, so the numbers drift apart.
+    """
     if trace.misses_calls:
         return []
     models: dict[object, dict[tuple[int, int], dict[int, Step]]] = {}
@@ -73,22 +88,26 @@ def aligned_steps(trace: Trace) -> list[Aligned]:
     return [[m[when] for when in sorted(m) if len(m[when]) > 1] for m in models.values()]
 
 
-class Loop(NamedTuple):
-    """A pass that went through to its end."""
+class SamplerLoop(NamedTuple):
+    """One complete pass over a DistributedSampler, which is usually one epoch."""
 
     start: Pass
     end: PassEnd
-    next_start: int  # the rank's calls by the next pass
-    trained: bool
+    # How many calls the rank had made when its next pass over a sampler began, or in total if this
+    # pass was the last.
+    calls_before_next_pass: int
+    trained: bool  # A backward pass or an optimizer step ran in the loop.
 
 
-def sampler_loops(trace: Trace, rank: int) -> Iterator[Loop]:
+def sampler_loops(trace: Trace, rank: int) -> Iterator[SamplerLoop]:
     state = trace.ranks[rank]
     passes = state.all(Pass)
     for end in state.all(PassEnd):
         start, following = passes[end.number], passes[end.number + 1 : end.number + 2]
-        next_start = max(following[0].calls if following else len(state.ids), end.calls)
-        last = next_start if start.is_prefetched and not end.without_grad else end.calls
+        calls_before_next_pass = max(following[0].calls if following else len(state.ids), end.calls)
+        # DataLoader workers exhaust the sampler before the last batches are used. The loop's last
+        # calls can therefore come after the sampler's end.
+        last = calls_before_next_pass if start.is_prefetched and not end.without_grad else end.calls
         has_gradients = any(trace.call(rank, i).is_in_backward for i in range(start.calls, last))
         has_trained = has_gradients or end.steps > start.steps or end.backwards > 0
-        yield Loop(start, end, next_start, has_trained)
+        yield SamplerLoop(start, end, calls_before_next_pass, has_trained)

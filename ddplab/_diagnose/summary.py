@@ -1,11 +1,10 @@
-"""What a run's verdict rests on, and what is worth knowing although it is no finding.
+"""Writes the parts of a report that are not findings.
 
-A rank for which the others keep waiting.
-
-Whoever comes last to a collective spends the least time in it. So we compare how long each rank
-waited, and need not trust that their clocks agree.
-
-What the report says of injected faults and an emulated link, and of those that did nothing.
+- `checked` says how much was examined, such as "2 ranks, 42 collectives, 40 steps". Without it, the
+  reader could not tell a correct run from one in which ddplab saw nothing.
+- `doubt` warns that a run proves nothing, because its ranks never communicated.
+- `notes` lists things that are worth knowing but are not bugs: injected faults, errors that the
+  program caught, things that ddplab could not record, and a straggler.
 """
 
 import math
@@ -13,7 +12,7 @@ from collections import Counter
 from statistics import median
 from typing import NamedTuple
 
-from ddplab._diagnose.mismatch import family
+from ddplab._diagnose.mismatch import op_family
 from ddplab._diagnose.rank_state import has_survived
 from ddplab._diagnose.steps import aligned_steps, iteration_of, iterations
 from ddplab._trace import words
@@ -22,132 +21,17 @@ from ddplab._trace.faults import Delay, Fault, Link
 from ddplab._trace.trace import Ints, Rank, Stream, Trace
 from ddplab._trace.words import plural
 
-_MOST_CALLS = 100_000  # of all ranks together, counted back from the end
-# A straggler must come last at least this often, and keep the others waiting at least this long.
-# Its longest delay is not counted, so that one pause, as for a checkpoint, is not enough.
-_FEWEST_MEETINGS, _SHARE_OF_MEETINGS = 5, 0.8
-_FEWEST_SECONDS, _SHARE_OF_TIME = 1.0, 0.2
-
-
-class _Arrival(NamedTuple):
-    last: int  # the rank
-    lead: float  # the seconds by which all others waited longer
-
-
-def straggler(trace: Trace) -> str:
-    found = []
-    for stream in (stream for stream in trace.streams if stream.kind == "collectives"):
-        lines, seconds = _arrivals(trace, stream)
-        for (op, _), arrivals in lines.items():
-            rank, count = Counter(arrival.last for arrival in arrivals).most_common(1)[0]
-            leads = [arrival.lead for arrival in arrivals if arrival.last == rank]
-            is_regular = count >= max(_FEWEST_MEETINGS, _SHARE_OF_MEETINGS * len(arrivals))
-            is_costly = sum(leads) - max(leads) >= max(_FEWEST_SECONDS, _SHARE_OF_TIME * seconds)
-            if is_regular and is_costly:
-                said = f"rank {rank} came last to {count:,} of {words.plural(len(arrivals), op)}"
-                found.append((sum(leads), rank, said))
-    if not found:
-        return ""
-    waited, rank, said = max(found)
-    return f"{said}; the others waited {words.seconds(waited)}.{_where_it_went(trace, rank)}"
-
-
-def _arrivals(
-    trace: Trace, stream: Stream
-) -> tuple[dict[tuple[str, object], list[_Arrival]], float]:
-    """Who came last to each collective, by operation and line, and the seconds that they span."""
-    members = trace.members(stream)
-    if len(members) < 2:
-        return {}, 0.0
-    end = min(len(trace.sequence(stream, rank)) for rank in members)
-    start = max(end - _MOST_CALLS // len(members), 0)
-    calls = {rank: trace.sequence(stream, rank)[start:end] for rank in members}
-    meetings = zip(*(_waits(trace.ranks[rank], calls[rank]) for rank in members), strict=True)
-
-    lines: dict[tuple[str, object], list[_Arrival]] = {}
-    times, first = [], min(members)
-    for index, waits in zip(calls[first], meetings, strict=True):
-        call = trace.call(first, index)
-        # DDP's buckets all share one wait, so only the first counts.
-        if call.continues or call.creates_group or math.isnan(sum(waits)):
-            continue
-        least, second = sorted(waits)[:2]
-        arrival = _Arrival(members[waits.index(least)], second - least)
-        lines.setdefault((family(call), call.stack), []).append(arrival)
-        times.append(trace.ranks[first].began[index])
-    return lines, times[-1] - times[0] if times else 0.0
-
-
-def _waits(state: Rank, calls: Ints) -> list[float]:
-    return [state.ended[index] - state.waited[index] for index in calls]
-
-
-def _where_it_went(trace: Trace, rank: int) -> str:
-    busy = trace.ranks[rank].busy
-    others = [state.busy for other, state in enumerate(trace.ranks) if other != rank]
-    parts = []
-    for what in ("data loading", "forward", "backward"):
-        if what in busy:
-            theirs = median(other.get(what, 0) for other in others)
-            parts.append(f"{words.seconds(busy[what])} in {what} (others {words.seconds(theirs)})")
-    return f" Over the run it spent {words.listing(parts)}." if parts else ""
-
-
-def notes_on_faults(trace: Trace) -> list[str]:
-    found = [_of_a_fault(trace, fault) for fault in trace.faults]
-    if trace.link:
-        found.append(_of_the_link(trace, trace.link))
-    return found
-
-
-def held_by(state: Rank) -> Injected | None:
-    """The fault that kept a rank from making its next call, if one did."""
-    injected = state.all(Injected)
-    return injected[-1] if injected and injected[-1].calls == len(state.ids) else None
-
-
-def was_killed(state: Rank) -> bool:
-    return any(fault.seconds is None for fault in state.all(Injected))
-
-
-def _of_a_fault(trace: Trace, fault: Fault) -> str:
-    state, seconds = trace.ranks[fault.rank], None
-    what = f"the kill of rank {fault.rank}"
-    if isinstance(fault, Delay):
-        seconds = float(fault.seconds)
-        what = f"a delay of {seconds:g} s on rank {fault.rank}"
-    done = [f for f in state.all(Injected) if f.seconds == seconds and fault.at in (None, f.number)]
-    if not done:
-        made = sum(trace.calls[call_id].op != "init_process_group" for call_id in state.ids)
-        return (
-            f"{what} was never injected: it was due before call {fault.at or 1}, "
-            f"and the rank made {words.plural(made, 'call')}."
-        )
-    if fault.at is None:
-        return f"{what} was injected before each of its calls, {words.times(done[-1].number)}."
-    call = done[0].op + words.at_line(done[0].stack)
-    return f"{what} was injected before its call {fault.at}, {call}."
-
-
-def _of_the_link(trace: Trace, link: Link) -> str:
-    what = f"an emulated link of {words.size(link.bandwidth)}/s"
-    if link.latency:
-        what += f" and {words.seconds(link.latency)}"
-    if not any(call.is_p2p for call in trace.calls):
-        return f"{what} slowed nothing: it carries only sends and receives, and there were none."
-    return f"sends and receives went over {what}. Collectives were not slowed."
-
 
 def checked(trace: Trace) -> str:
-    """ "2 ranks, 42 collectives, 1 DDP model, 40 steps; replicas compared at 20 of them" """
+    """Say what was examined, as in "2 ranks, 42 collectives, 1 DDP model, 40 steps"."""
     counts = {"collectives": 0, "messages": 0}
     for stream, sequences in trace.streams.items():
-        if stream.kind in counts:  # Count those to which all members came.
-            met = min(len(sequences.get(rank, ())) for rank in trace.members(stream))
+        if stream.kind in counts:  # Count only the calls that every member of the group made.
+            completed = min(len(sequences.get(rank, ())) for rank in trace.members(stream))
             rank, calls = next(iter(sequences.items()))
-            if met > 0 and trace.call(rank, calls[0]).creates_group:
-                met -= 1
-            counts[stream.kind] += met
+            if completed > 0 and trace.call(rank, calls[0]).creates_group:
+                completed -= 1
+            counts[stream.kind] += completed
     parts = [
         plural(len(trace.ranks), "rank") + (" on pretend GPUs" if _is_rehearsal(trace) else "")
     ]
@@ -158,7 +42,7 @@ def checked(trace: Trace) -> str:
     taken = [mine[-1].number if mine else 0 for mine in every]
     steps = min(taken)
     if 0 < steps < max(taken) and all(state.succeeded for state in trace.ranks):
-        parts.append(f"{steps:,} to {plural(max(taken), 'step')}")  # as under Join
+        parts.append(f"{steps:,} to {plural(max(taken), 'step')}")  # as with DDP's join()
     elif steps:
         parts.append(plural(steps, "step"))
 
@@ -181,7 +65,7 @@ def checked(trace: Trace) -> str:
 
 
 def doubt(trace: Trace) -> str:
-    """Why a script's run that ends well may prove nothing: its ranks never worked together."""
+    """Say why a successful run of a script may prove nothing, or return "" if there is no doubt."""
     if any(state.all(Lost) for state in trace.ranks):
         return ""
     if not trace.groups:
@@ -200,7 +84,11 @@ def doubt(trace: Trace) -> str:
 
 
 def of_own_ranks(stacks: list[Stack], number: int) -> str:
-    """`stacks` is where a script started each crew. The report is on crew `number`."""
+    """Write the note for a script that starts its own ranks, for example with `mp.spawn`.
+
+    `stacks` holds the place at which the script started each worker group. The report is about
+    group `number`, counted from 1. Number 0 means the script's own process.
+    """
     if number == 0:
         return (
             "rank 0 here is the script's own process, and not one of the ranks that it started"
@@ -220,13 +108,14 @@ def _is_rehearsal(trace: Trace) -> bool:
 
 
 def notes(trace: Trace) -> list[str]:
-    seen = [*_losses(trace), *_survived(trace)]
-    if note := straggler(trace):
+    seen = [*_notes_on_unrecorded(trace), *_notes_on_caught_errors(trace)]
+    if note := _straggler(trace):
         seen.append(note)
-    return [*notes_on_faults(trace), *seen]
+    return [*_notes_on_faults(trace), *seen]
 
 
-def _losses(trace: Trace) -> list[str]:
+def _notes_on_unrecorded(trace: Trace) -> list[str]:
+    """Write a note for each thing that ddplab failed to record."""
     lost: dict[str, dict[int, Lost]] = {}
     for rank, state in enumerate(trace.ranks):
         for loss in state.all(Lost):
@@ -240,8 +129,8 @@ def _losses(trace: Trace) -> list[str]:
     return found
 
 
-def _survived(trace: Trace) -> list[str]:
-    """The first call of each rank that raised, as on a timeout, without ending the rank."""
+def _notes_on_caught_errors(trace: Trace) -> list[str]:
+    """Write a note for each rank's first failed call, if the program caught the error."""
     first = {
         rank: trace.call(rank, min(state.gave_up))
         for rank, state in enumerate(trace.ranks)
@@ -251,3 +140,138 @@ def _survived(trace: Trace) -> list[str]:
     return [
         f"{words.ranks(who)} got an error from {call}, and went on." for call, who in alike.items()
     ]
+
+
+# Injected faults
+
+
+def _notes_on_faults(trace: Trace) -> list[str]:
+    found = [_note_on_fault(trace, fault) for fault in trace.faults]
+    if trace.link:
+        found.append(_note_on_link(trace, trace.link))
+    return found
+
+
+def blocking_fault(state: Rank) -> Injected | None:
+    """The injected fault that is keeping the rank from making its next call, if there is one."""
+    injected = state.all(Injected)
+    return injected[-1] if injected and injected[-1].calls == len(state.ids) else None
+
+
+def was_killed(state: Rank) -> bool:
+    return any(fault.seconds is None for fault in state.all(Injected))
+
+
+def _note_on_fault(trace: Trace, fault: Fault) -> str:
+    state, seconds = trace.ranks[fault.rank], None
+    what = f"the kill of rank {fault.rank}"
+    if isinstance(fault, Delay):
+        seconds = float(fault.seconds)
+        what = f"a delay of {seconds:g} s on rank {fault.rank}"
+    done = [f for f in state.all(Injected) if f.seconds == seconds and fault.at in (None, f.number)]
+    if not done:
+        made = sum(trace.calls[call_id].op != "init_process_group" for call_id in state.ids)
+        return (
+            f"{what} was never injected: it was due before call {fault.at or 1}, "
+            f"and the rank made {words.plural(made, 'call')}."
+        )
+    if fault.at is None:
+        return f"{what} was injected before each of its calls, {words.times(done[-1].number)}."
+    call = done[0].op + words.at_line(done[0].stack)
+    return f"{what} was injected before its call {fault.at}, {call}."
+
+
+def _note_on_link(trace: Trace, link: Link) -> str:
+    what = f"an emulated link of {words.size(link.bandwidth)}/s"
+    if link.latency:
+        what += f" and {words.seconds(link.latency)}"
+    if not any(call.is_p2p for call in trace.calls):
+        return f"{what} slowed nothing: it carries only sends and receives, and there were none."
+    return f"sends and receives went over {what}. Collectives were not slowed."
+
+
+# Stragglers
+
+
+# Only the last calls of a long run are examined: this many, over all ranks together.
+_MOST_CALLS = 100_000
+# To be called a straggler, a rank must arrive last at 5 or more of one line's collectives, and at
+# 80 % of them.
+_FEWEST_CALLS, _SHARE_OF_CALLS = 5, 0.8
+# The other ranks must also lose 1 second, and 20 % of the time. The longest single delay is left
+# out, so that one pause to save a checkpoint does not make a straggler.
+_FEWEST_SECONDS, _SHARE_OF_TIME = 1.0, 0.2
+
+
+class _Arrival(NamedTuple):
+    last: int  # the rank that reached the collective last
+    delay: float  # Every other rank waited at least this many seconds longer than that rank.
+
+
+def _straggler(trace: Trace) -> str:
+    """Describe a rank that regularly keeps the other ranks waiting, or return "".
+
+    The rank that reaches a collective last spends the least time in it. If rank 0 spends 300 ms in
+    an all_reduce and rank 1 spends 2 ms, then rank 1 was about 298 ms late. Comparing durations in
+    this way works even when the ranks' clocks disagree.
+    """
+    found = []
+    for stream in (stream for stream in trace.streams if stream.kind == "collectives"):
+        lines, seconds = _arrivals(trace, stream)
+        for (op, _), arrivals in lines.items():
+            rank, count = Counter(arrival.last for arrival in arrivals).most_common(1)[0]
+            delays = [arrival.delay for arrival in arrivals if arrival.last == rank]
+            is_regular = count >= max(_FEWEST_CALLS, _SHARE_OF_CALLS * len(arrivals))
+            is_costly = sum(delays) - max(delays) >= max(_FEWEST_SECONDS, _SHARE_OF_TIME * seconds)
+            if is_regular and is_costly:
+                said = f"rank {rank} came last to {count:,} of {words.plural(len(arrivals), op)}"
+                found.append((sum(delays), rank, said))
+    if not found:
+        return ""
+    waited, rank, said = max(found)
+    return f"{said}; the others waited {words.seconds(waited)}.{_time_breakdown(trace, rank)}"
+
+
+def _arrivals(
+    trace: Trace, stream: Stream
+) -> tuple[dict[tuple[str, object], list[_Arrival]], float]:
+    """Find the last rank to reach each collective, grouped by operation and line.
+
+    Also return the seconds from the first of those collectives to the last.
+    """
+    members = trace.members(stream)
+    if len(members) < 2:
+        return {}, 0.0
+    end = min(len(trace.sequence(stream, rank)) for rank in members)
+    start = max(end - _MOST_CALLS // len(members), 0)
+    calls = {rank: trace.sequence(stream, rank)[start:end] for rank in members}
+    matches = zip(*(_waits(trace.ranks[rank], calls[rank]) for rank in members), strict=True)
+
+    lines: dict[tuple[str, object], list[_Arrival]] = {}
+    times, first = [], min(members)
+    for index, waits in zip(calls[first], matches, strict=True):
+        call = trace.call(first, index)
+        # One backward() makes an all_reduce for each of DDP's buckets, and waits for them together.
+        # Count only the first call from such a line.
+        if call.continues or call.creates_group or math.isnan(sum(waits)):
+            continue
+        least, second = sorted(waits)[:2]
+        arrival = _Arrival(members[waits.index(least)], second - least)
+        lines.setdefault((op_family(call), call.stack), []).append(arrival)
+        times.append(trace.ranks[first].began[index])
+    return lines, times[-1] - times[0] if times else 0.0
+
+
+def _waits(state: Rank, calls: Ints) -> list[float]:
+    return [state.ended[index] - state.waited[index] for index in calls]
+
+
+def _time_breakdown(trace: Trace, rank: int) -> str:
+    busy = trace.ranks[rank].busy
+    others = [state.busy for other, state in enumerate(trace.ranks) if other != rank]
+    parts = []
+    for what in ("data loading", "forward", "backward"):
+        if what in busy:
+            theirs = median(other.get(what, 0) for other in others)
+            parts.append(f"{words.seconds(busy[what])} in {what} (others {words.seconds(theirs)})")
+    return f" Over the run it spent {words.listing(parts)}." if parts else ""

@@ -1,10 +1,9 @@
-"""Finds the first cause in a log, and tells it from its fallout.
+"""Finds the first cause of a failure in a log, and separates it from the secondary errors.
 
-The order of a log's lines is a poor guide. A launcher reports a killed rank only after the
-survivors have complained, and the logs of several nodes are joined in any order. So each thing
-that the log tells gets a `Weight` by what it is, and only equal weights go by position.
-
-Reads a job's log, as people save and paste it, into facts. `_diagnose.logs` weighs them.
+The order of the lines is a poor guide. If the system kills rank 1, then rank 0 prints "Connection
+closed by peer" first, and torchrun reports rank 1's SIGKILL only afterwards. The logs of several
+nodes can also be joined in any order. So each error gets a `Priority` from what kind of error it
+is, and the order in the log only breaks ties.
 """
 
 import re
@@ -13,15 +12,12 @@ from typing import IO
 from msgspec.structs import replace
 
 from ddplab._logs import errors, exits, watchdog
-from ddplab._logs.clue import Clue, Weight
 from ddplab._logs.errors import Errors
 from ddplab._logs.exits import Exits
 from ddplab._logs.known_errors.secondary import REMOTE_ERROR
-from ddplab._logs.reading import MOST_RANKS, RANK_PREFIX, windows
+from ddplab._logs.reading import MOST_RANKS, RANK_PREFIX, Candidate, Priority, windows
 from ddplab._logs.watchdog import Watchdogs
 from ddplab._trace.findings import Finding, Status
-
-__all__ = ["MOST_RANKS", "Log"]
 
 _PREFIX = re.compile(RANK_PREFIX)
 _SIZES = [
@@ -32,6 +28,8 @@ _SIZES = [
 
 
 class Log:
+    """Everything that the three readers have found in one or more log files."""
+
     def __init__(self) -> None:
         self.errors, self.exits, self.watchdogs = Errors(), Exits(), Watchdogs()
         self._sizes: set[int] = set()
@@ -40,10 +38,10 @@ class Log:
     @property
     def world_size(self) -> int:
         """A lower bound, since the log need not name every rank."""
-        standings = self.watchdogs.standings
-        named = [*standings, *(exit.rank for exit in self.exits.by_themselves)]
+        states = self.watchdogs.states
+        named = [*states, *(exit.rank for exit in self.exits.unforced)]
         named += [rank for logged in self.errors.logged for rank in logged.ranks]
-        sizes = [*self._sizes, *(standing.group_size for standing in standings.values())]
+        sizes = [*self._sizes, *(state.group_size for state in states.values())]
         sizes += [rank + 1 for rank in named if rank is not None]
         return max((size for size in sizes if size <= MOST_RANKS), default=0)
 
@@ -60,36 +58,48 @@ _MOST_FINDINGS = 4
 
 
 def diagnose_log(log: Log) -> tuple[Status, list[Finding]]:
-    """No finding means that the text shows no failure."""
-    standings = log.watchdogs.standings
-    clues = errors.clues(log.errors.logged, standings)
-    # The watchdog's later lines and the dump signal follow an error just as they do a timeout.
-    has_error = any(clue.weight <= Weight.VAGUE for clue in clues)
+    """Return the job's status and the findings. There are none if the log shows no failure."""
+    states = log.watchdogs.states
+    candidates = errors.candidates(log.errors.logged, states)
+    # After an error on one rank, the watchdog prints some of the same lines as after a timeout. So
+    # if there is an error, report a timeout only if the watchdog names a call that timed out.
+    has_error = any(candidate.priority <= Priority.VAGUE for candidate in candidates)
     has_error |= any(logged.known is REMOTE_ERROR for logged in log.errors.logged)
-    if not has_error or any(standing.op for standing in standings.values()):
-        clues += watchdog.clues(standings, log.world_size)
-    ended = log.exits.by_themselves
-    clues += exits.clues(ended, clues)
-    clues.sort(key=lambda clue: (clue.weight, clue.position))
-    if not clues:
+    if not has_error or any(state.op for state in states.values()):
+        candidates += watchdog.candidates(states, log.world_size)
+    ended = log.exits.unforced
+    candidates += exits.candidates(ended, candidates)
+    candidates.sort(key=lambda candidate: (candidate.priority, candidate.position))
+    if not candidates:
         return "unknown", []
 
-    first, *later = clues
+    first, *later = candidates
     findings = [
         first.finding,
-        *(_after(first, clue) for clue in later if clue.weight < Weight.HINT),
+        *(
+            _later_finding(first, candidate)
+            for candidate in later
+            if candidate.priority < Priority.HINT
+        ),
     ]
-    if first.status != "timeout" and not first.is_exit and (seen := exits.aside(ended)):
+    if (
+        first.status != "timeout"
+        and not first.is_exit
+        and (seen := exits.first_failure_sentence(ended))
+    ):
         findings[0] = replace(first.finding, why=f"{first.finding.why} {seen}".strip())
     status = "failed" if ended and first.status == "unknown" else first.status
     return status, findings[:_MOST_FINDINGS]
 
 
-def _after(first: Clue, clue: Clue) -> Finding:
-    """Advice for an error that stands alone would mislead where it is another's fallout."""
-    is_explained = first.weight in (Weight.CAUSE, Weight.TIMEOUT) or first.is_exit
-    if is_explained and first.weight < clue.weight < Weight.SURVIVED:
+def _later_finding(first: Candidate, candidate: Candidate) -> Finding:
+    """Return a later finding. If the first cause explains it, replace its advice with a pointer.
+
+    For example, "check the network" would mislead when the peer had in fact run out of memory.
+    """
+    is_explained = first.priority in (Priority.CAUSE, Priority.TIMEOUT) or first.is_exit
+    if is_explained and first.priority < candidate.priority < Priority.SURVIVED:
         return replace(
-            clue.finding, why="This can follow from the first error.", fix="start there."
+            candidate.finding, why="This can follow from the first error.", fix="start there."
         )
-    return clue.finding
+    return candidate.finding

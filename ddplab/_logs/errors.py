@@ -1,6 +1,11 @@
-"""The errors in a log: messages from the catalogue, and exceptions, each with who logged it.
+"""Finds the errors in a log, and judges how likely each is to be the first cause.
 
-Findings for a log's exceptions and known messages.
+An error is either a message from `known_errors`, or any other Python exception. When eight ranks
+print the same exception, they are merged into one `LoggedError`.
+
+An error's priority starts from its kind, and is lowered if the rest of the log explains the error.
+A KeyError is normally a first cause. But if the same rank had timed out in a collective just
+before, then the KeyError probably came from using that collective's invalid result.
 """
 
 import dataclasses
@@ -9,18 +14,16 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from ddplab._diagnose.rules import known_error, rank_failed
 from ddplab._logs import reading
-from ddplab._logs.clue import Clue, Weight
 from ddplab._logs.known_errors import KNOWN_ERRORS, KnownError
 from ddplab._logs.known_errors.programs import MISMATCH
 from ddplab._logs.known_errors.secondary import UNREADABLE_OBJECT, WATCHDOG
-from ddplab._logs.reading import Position, Speaker, Window, wrappable
+from ddplab._logs.reading import Candidate, Position, Priority, Window, Writer, wrappable
 from ddplab._logs.tracebacks import Raised, Tracebacks
-from ddplab._logs.watchdog import Standing
+from ddplab._logs.watchdog import WatchdogState
 from ddplab._trace import words
 from ddplab._trace.events import Stack
-from ddplab._trace.findings import Finding, Site, Status
+from ddplab._trace.findings import KNOWN_ERROR, RANK_FAILED, Finding, Site, Status
 
 _PATTERNS = [
     (error, wrappable(pattern))
@@ -34,38 +37,44 @@ _PROGRESS = re.compile(r"[Ll]oss\W{1,4}\d|\d ?(?:it/s|s/it)")
 _ENOUGH_PROGRESS, _MOST_EXCEPTIONS, _CONTEXT = 5, 200, 1500
 
 
+# Collecting the errors
+
+
 @dataclass
-class Logged:
+class LoggedError:
     """One error, however many ranks logged it."""
 
     known: KnownError | None
-    raised: Raised | None  # the first exception that carried it
-    said: str
-    context: str  # the text from there on
-    position: Position  # where it was first logged
-    last: Position
-    speakers: dict[Speaker, Stack] = field(default_factory=dict)
-    is_fatal: bool = False
-    is_warning: bool = True  # It was only a warning each time that it was logged.
-    progress: int = 0  # lines of training output since it was last logged
+    raised: Raised | None  # the first exception that was printed for this error, if any
+    said: str  # the text that a report quotes
+    context: str  # the log's text from the start of the message on, for reading details
+    position: Position  # where the error was first logged
+    last: Position  # where the error was last logged
+    writers: dict[Writer, Stack] = field(default_factory=dict)
+    is_fatal: bool = False  # The error is known to have ended a process.
+    is_warning: bool = True  # The error was only ever logged as a warning.
+    # The lines of training output, such as losses, seen since the error was last logged.
+    progress: int = 0
 
     @property
     def ranks(self) -> set[int]:
-        return {speaker.rank for speaker in self.speakers if speaker.rank is not None}
+        return {writer.rank for writer in self.writers if writer.rank is not None}
 
     @property
     def was_survived(self) -> bool:
-        """Whether training output follows. That is no proof, as buffered output can come late."""
+        """Whether training seems to have continued. Buffered output can make this wrongly true."""
         return not self.is_fatal and self.progress >= _ENOUGH_PROGRESS
 
 
 class Errors:
+    """Collects the errors while a log is read, one window at a time."""
+
     def __init__(self) -> None:
         self._tracebacks = Tracebacks()
-        self._logged: dict[object, Logged] = {}
+        self._logged: dict[object, LoggedError] = {}
 
     @property
-    def logged(self) -> list[Logged]:
+    def logged(self) -> list[LoggedError]:
         return sorted(self._logged.values(), key=lambda logged: logged.position)
 
     def read(self, window: Window) -> None:
@@ -75,32 +84,33 @@ class Errors:
         every = self._tracebacks.read(window)
         replaced = {id(raised.replaces) for raised in every}
         for raised in every:
-            if id(raised) not in replaced and not _is_launchers(raised):
-                self._add_exception(_most_telling(raised))
+            if id(raised) not in replaced and not _is_from_launcher(raised):
+                self._add_exception(_exception_to_report(raised))
         self._count_progress(window)
 
     def _add_message(self, known: KnownError, window: Window, found: re.Match[str]) -> None:
         prefix, position = window.before(found.start()), window.position(found.start())
-        if prefix.endswith(('"', "'", "except ", "raise ")):  # a line of source
+        # The match is in source code that a traceback quotes.
+        if prefix.endswith(('"', "'", "except ", "raise ")):
             return
         context = window.text[found.start() : found.start() + _CONTEXT]
         logged = self._logged.setdefault(
-            known, Logged(known, None, found[0], context, position, position)
+            known, LoggedError(known, None, found[0], context, position, position)
         )
         logged.position = min(logged.position, position)
         logged.last, logged.progress = max(logged.last, position), 0
-        # torchrun logs the signal that ends it as a warning.
+        # torchrun logs the signal that stops it as a mere warning, although the job does end.
         logged.is_warning &= window.is_warning(found.start()) and "death signal" not in found[0]
-        logged.speakers.setdefault(window.speaker(found.start()), ())
+        logged.writers.setdefault(window.writer(found.start()), ())
 
     def _add_exception(self, raised: Raised) -> None:
-        known, stack = find_known_error(raised), reading.telling(raised.frames)
+        known, stack = _find_known_error(raised), reading.frames_to_show(raised.frames)
         key = known or (raised.type, re.sub(r"\d+", "", raised.message)[:40])
         if not known and key not in self._logged and len(self._logged) >= _MOST_EXCEPTIONS:
             del self._logged[next(k for k, v in reversed(self._logged.items()) if not v.known)]
         said = f"{raised.name}: {raised.message}"
         logged = self._logged.setdefault(
-            key, Logged(known, raised, said, said, raised.position, raised.position)
+            key, LoggedError(known, raised, said, said, raised.position, raised.position)
         )
         if not logged.raised or (raised.has_traceback and not logged.raised.has_traceback):
             logged.raised = raised
@@ -108,7 +118,7 @@ class Errors:
             logged.last, logged.progress = raised.position, 0
         logged.is_fatal |= raised.is_fatal
         logged.is_warning &= raised.is_warning
-        logged.speakers[raised.speaker] = logged.speakers.get(raised.speaker) or stack
+        logged.writers[raised.writer] = logged.writers.get(raised.writer) or stack
 
     def _count_progress(self, window: Window) -> None:
         open_ = [e for e in self._logged.values() if not (e.is_fatal or e.was_survived)]
@@ -117,7 +127,7 @@ class Errors:
             logged.progress += sum(line.follows(logged.last) for line in lines[-_ENOUGH_PROGRESS:])
 
 
-def find_known_error(raised: Raised) -> KnownError | None:
+def _find_known_error(raised: Raised) -> KnownError | None:
     text = f"{raised.type}: {raised.message}" if raised.message else raised.type
     for known, pattern in _PATTERNS:
         if pattern.search(text):
@@ -131,35 +141,39 @@ def find_known_error(raised: Raised) -> KnownError | None:
     return None
 
 
-def _most_telling(last: Raised) -> Raised:
-    """Of a chain of exceptions, the one to report."""
+def _exception_to_report(last: Raised) -> Raised:
+    """Choose which exception of a chain ("During handling of the above exception") to report."""
     first = last.while_handling
     if first is None:
         return last
-    known_first, known_last = find_known_error(first), find_known_error(last)
-    # A barrier in a `finally` block times out, and hides the error that led there.
+    known_first, known_last = _find_known_error(first), _find_known_error(last)
+    # If a rank raises and then times out in a barrier in its `finally` block, the timeout is
+    # printed last. The exception to report is the first one.
     is_hidden = known_last and known_last.role in ("timeout", "peer-gone") and not last.is_direct
     if (known_last and known_last.role == "cause") or not (known_first or is_hidden):
         return last
-    frames = first.frames if reading.telling(first.frames) else first.frames + last.frames
+    frames = first.frames if reading.frames_to_show(first.frames) else first.frames + last.frames
     return dataclasses.replace(first, frames=frames, is_fatal=last.is_fatal)
 
 
-def _is_launchers(raised: Raised) -> bool:
-    """A launcher's complaint about its child's exit code."""
+def _is_from_launcher(raised: Raised) -> bool:
+    """Whether this exception is only a launcher's report that a child process failed."""
     launchers = [frame for frame in raised.frames if frame.file.endswith("launch.py")]
     is_python = not raised.frames and "python" in raised.message
     return raised.name == "CalledProcessError" and bool(launchers or is_python)
 
 
-_WEIGHTS = {
-    "cause": Weight.CAUSE,
-    "vague": Weight.VAGUE,
-    "timeout": Weight.TIMEOUT,
-    "nonsense": Weight.AFTERMATH,
-    "peer-gone": Weight.LOST,
-    "stopped": Weight.LOST,
-    "hint": Weight.HINT,
+# Ranking the errors, and writing their findings
+
+
+_PRIORITIES = {
+    "cause": Priority.CAUSE,
+    "vague": Priority.VAGUE,
+    "timeout": Priority.TIMEOUT,
+    "nonsense": Priority.SECONDARY,
+    "peer-gone": Priority.DISCONNECTED,
+    "stopped": Priority.DISCONNECTED,
+    "hint": Priority.HINT,
 }
 _LOST_PIPE = ("BrokenPipeError", "ConnectionResetError", "ConnectionRefusedError", "EOFError")
 _BACKENDS = re.compile(r"Dist(?:Backend|Network|Store)Error")
@@ -174,16 +188,19 @@ _FINGERPRINT = re.compile(
 )
 
 
-def clues(every: list[Logged], standings: dict[int, Standing]) -> list[Clue]:
+def candidates(every: list[LoggedError], states: dict[int, WatchdogState]) -> list[Candidate]:
     return [
-        _clue(logged, _weight(logged, every, standings))
+        _candidate(logged, _priority(logged, every, states))
         for logged in every
-        if not _is_said_better(logged, every) and not (standings and logged.known is WATCHDOG)
+        if not _has_more_specific_error(logged, every) and not (states and logged.known is WATCHDOG)
     ]
 
 
-def _is_said_better(logged: Logged, every: list[Logged]) -> bool:
-    """One failure prints several messages. The catalogue has the most specific first."""
+def _has_more_specific_error(logged: LoggedError, every: list[LoggedError]) -> bool:
+    """Whether the same ranks also logged a more specific message for the same kind of failure.
+
+    One failure often prints several messages. `KNOWN_ERRORS` lists the more specific ones first.
+    """
     known = logged.known
     if known is None or known.role == "cause" or known not in KNOWN_ERRORS:
         return False
@@ -199,87 +216,99 @@ def _is_said_better(logged: Logged, every: list[Logged]) -> bool:
     )
 
 
-def _clue(logged: Logged, weight: Weight) -> Clue:
-    status: Status = "timeout" if weight == Weight.TIMEOUT else "failed"
+def _candidate(logged: LoggedError, priority: Priority) -> Candidate:
+    status: Status = "timeout" if priority == Priority.TIMEOUT else "failed"
     if logged.known:
-        finding = _known(logged, logged.known)
+        finding = _known_error_finding(logged, logged.known)
     else:
         assert logged.raised
-        finding = _exception(logged, logged.raised, weight)
+        finding = _exception_finding(logged, logged.raised, priority)
     if logged.was_survived or logged.is_warning:
         doubt = "Training output follows it" if logged.was_survived else "It is only a warning"
         why = f"{doubt}, so the job may have survived it. {finding.why}".strip()
         status, finding = "unknown", replace(finding, why=why)
     is_stop = logged.known is not None and logged.known.role == "stopped"
-    return Clue(weight, logged.position, finding, status, frozenset(logged.ranks), is_stop=is_stop)
+    return Candidate(
+        priority, logged.position, finding, status, frozenset(logged.ranks), is_stop=is_stop
+    )
 
 
-def _weight(logged: Logged, every: list[Logged], standings: dict[int, Standing]) -> Weight:
-    weight = _own_weight(logged)
+def _priority(
+    logged: LoggedError, every: list[LoggedError], states: dict[int, WatchdogState]
+) -> Priority:
+    """The error's base priority, lowered if something else in the log explains the error."""
+    priority = _base_priority(logged)
     if logged.was_survived or logged.is_warning:
-        return Weight.SURVIVED if weight <= Weight.VAGUE else Weight.HINT
-    if weight > Weight.VAGUE:
-        return weight
-    timeouts = {r: s.failed_at for r, s in standings.items() if s.op and s.failed_at}
+        return Priority.SURVIVED if priority <= Priority.VAGUE else Priority.HINT
+    if priority > Priority.VAGUE:
+        return priority
+    timeouts = {r: s.failed_at for r, s in states.items() if s.op and s.failed_at}
     timed_out = {rank for rank, position in timeouts.items() if logged.position.follows(position)}
     # An error that names no rank is assumed to come from a rank that had timed out.
     if timed_out and logged.ranks <= timed_out:
-        return Weight.AFTERMATH
+        return Priority.SECONDARY
     if logged.known:
-        return weight
+        return priority
     if any(_leads_to(other, logged) for other in every):
-        return Weight.LOST
-    # A program may print a traceback and go on. One with torch's prefix has ended its rank.
+        return Priority.DISCONNECTED
+    # A program can print a traceback and carry on. But torch puts "[rank0]:" only before an
+    # uncaught exception, so if the log has such an exception, that one is the likelier cause.
     if not logged.is_fatal and any(map(_has_ended_a_rank, every)):
-        return Weight.VAGUE
-    return weight
+        return Priority.VAGUE
+    return priority
 
 
-def _has_ended_a_rank(logged: Logged) -> bool:
-    return _own_weight(logged) == Weight.CAUSE and logged.is_fatal and bool(logged.ranks)
+def _has_ended_a_rank(logged: LoggedError) -> bool:
+    return _base_priority(logged) == Priority.CAUSE and logged.is_fatal and bool(logged.ranks)
 
 
-def _own_weight(logged: Logged) -> Weight:
-    """By what the error is, whatever else the log holds."""
+def _base_priority(logged: LoggedError) -> Priority:
+    """The priority that the error would have if it were alone in the log."""
     if logged.known:
-        return _WEIGHTS[logged.known.role]
+        return _PRIORITIES[logged.known.role]
     raised = logged.raised
     assert raised
     if _BACKENDS.search(raised.type) or "gloo/transport" in raised.message:
-        return Weight.VAGUE
+        return Priority.VAGUE
     is_in_a_pipe = raised.frames and "multiprocessing" in raised.frames[0].file
     is_bare = not (raised.has_traceback or raised.is_fatal)
     if (is_in_a_pipe and raised.name in _LOST_PIPE) or is_bare or raised.in_thread:
-        return Weight.LOST
-    return Weight.CAUSE
+        return Priority.DISCONNECTED
+    return Priority.CAUSE
 
 
-def _leads_to(earlier: Logged, later: Logged) -> bool:
-    """Frameworks answer a timeout or an interrupt with exceptions of their own."""
+def _leads_to(earlier: LoggedError, later: LoggedError) -> bool:
+    """Whether `later` is probably a reaction to an earlier timeout, interrupt or unspecific error.
+
+    Training frameworks often catch those, and then raise an exception of their own.
+    """
     is_ending = earlier.known and earlier.known.role in ("vague", "timeout", "stopped")
     is_sure = not (earlier.was_survived or earlier.is_warning)
     is_same_rank = later.ranks <= earlier.ranks
     return bool(is_ending and is_sure and is_same_rank and later.position.follows(earlier.position))
 
 
-def _known(logged: Logged, known: KnownError) -> Finding:
+def _known_error_finding(logged: LoggedError, known: KnownError) -> Finding:
     said = " ".join(logged.said.split()).removeprefix("Error: ").removeprefix("api.")
     message = f'the log says "{words.cut_short(said)}"'
     if who := _who(logged):
         message += f" on {who}"
     message += _at(logged)
-    if known is MISMATCH and (calls := _calls(logged.context)):
+    if known is MISMATCH and (calls := _mismatched_calls(logged.context)):
         message = f"the ranks' calls differ{_at(logged)}: {', but '.join(calls)}"
     elif known.role != "cause" and "nccl" in said.lower() + logged.context[:200].lower():
         last = _last_error(logged.context)
         message += f'. NCCL\'s last error was "{last}"' if last else ""
     lesson = known.lesson and f"See lesson {known.lesson}."
     fix = " ".join(filter(None, [known.fix, known.from_a_log, lesson]))
-    return Finding(known_error.NAME, f"{message}.", fix, _sites(logged, "logged it"), known.why)
+    return Finding(KNOWN_ERROR, f"{message}.", fix, _sites(logged, "logged it"), known.why)
 
 
 def _last_error(context: str) -> str:
-    """NCCL's own words follow "Last error:", on a line with the same prefix. They may be none."""
+    """Extract NCCL's own description, which follows "Last error:" on the same line or the next.
+
+    Return "" if there is no description.
+    """
     found = _LAST_ERROR.search(context)
     if not found:
         return ""
@@ -289,12 +318,13 @@ def _last_error(context: str) -> str:
     return _ANOTHER_RECORD.split(re.sub(r"^\[rank\d+\]:", "", text))[0].strip()[:200]
 
 
-def _calls(mismatch: str) -> list[str]:
-    """The one or two calls that TORCH_DISTRIBUTED_DEBUG's message describes."""
+def _mismatched_calls(mismatch: str) -> list[str]:
+    """Describe the calls that are named in the mismatch error of TORCH_DISTRIBUTED_DEBUG=DETAIL."""
     first = mismatch.split("Detected mismatch")[1]
     calls: list[str] = []
     for rank, number, op, shape, dtype in _FINGERPRINT.findall("".join(first.split()))[:2]:
-        # If two fingerprints differ in length, torch prints that length as the peer's operation.
+        # If the two ranks' descriptions of their calls differ in length, torch misreads the peer's
+        # description and prints a wrong operation. So do not quote that operation.
         if calls and number == "0" and not dtype:
             return [*calls, f"rank {rank} is in another call"]
         call = f"rank {rank} is in {words.operation(op)}"
@@ -303,7 +333,7 @@ def _calls(mismatch: str) -> list[str]:
     return calls
 
 
-def _exception(logged: Logged, raised: Raised, weight: Weight) -> Finding:
+def _exception_finding(logged: LoggedError, raised: Raised, priority: Priority) -> Finding:
     message = f"{_who(logged) or 'a process'} raised {raised.name}{_at(logged)}"
     message += f": {words.cut_short(raised.message)}" if raised.message else "."
 
@@ -311,40 +341,41 @@ def _exception(logged: Logged, raised: Raised, weight: Weight) -> Finding:
     if first := raised.while_handling:
         why.append(f"It came while handling {first.name}: {first.message[:200].rstrip('.')}.")
     fix = "fix this error first."
-    if weight == Weight.CAUSE:
+    if priority == Priority.CAUSE:
         why.append("A rank that raises leaves its collectives, so its peers may time out or fail.")
-    elif weight == Weight.LOST:
+    elif priority == Priority.DISCONNECTED:
         why.append("The text does not show that it was the first error, or that it ended the job.")
         fix = "give ddplab the whole log of all nodes, to see whether an error came before it."
     sites = _sites(logged, f"raised {raised.name}")
-    return Finding(rank_failed.NAME, message, fix, sites, " ".join(why))
+    return Finding(RANK_FAILED, message, fix, sites, " ".join(why))
 
 
-def _who(logged: Logged) -> str:
+def _who(logged: LoggedError) -> str:
     if logged.ranks:
         return words.ranks(logged.ranks)
-    labels = {speaker.label for speaker in logged.speakers} - {""}
+    labels = {writer.label for writer in logged.writers} - {""}
     return f'the process marked "{labels.pop()}"' if len(labels) == 1 else ""
 
 
-def _stacks(logged: Logged) -> dict[Stack, list[int]]:
+def _stacks(logged: LoggedError) -> dict[Stack, list[int]]:
+    """Group the ranks that logged the error by their stack."""
     found: dict[Stack, list[int]] = {}
-    for speaker, stack in logged.speakers.items():
-        if speaker.rank is not None:
-            found.setdefault(stack, []).append(speaker.rank)
+    for writer, stack in logged.writers.items():
+        if writer.rank is not None:
+            found.setdefault(stack, []).append(writer.rank)
         elif stack:
             found.setdefault(stack, [])
-    # torchrun's summary repeats a rank's traceback, without its prefix or its outer frames.
+    # torchrun's summary repeats a rank's traceback without the rank's prefix. Drop such repeats.
     lines = {stack[:1] for stack, ranks in found.items() if ranks}
     return {stack: ranks for stack, ranks in found.items() if ranks or stack[:1] not in lines}
 
 
-def _at(logged: Logged) -> str:
+def _at(logged: LoggedError) -> str:
     places = {words.place(stack[0], with_file=True) for stack in _stacks(logged) if stack}
     return f" ({places.pop()})" if len(places) == 1 else ""
 
 
-def _sites(logged: Logged, what: str) -> list[Site]:
+def _sites(logged: LoggedError, what: str) -> list[Site]:
     return [
         Site(sorted(ranks), None, list(stack), what) for stack, ranks in _stacks(logged).items()
     ]

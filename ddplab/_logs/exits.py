@@ -1,21 +1,21 @@
-"""What launchers say of how their processes ended.
+"""Reads what launchers such as torchrun, srun and mpirun say about how their processes ended.
 
-What a launcher's summary adds: who ended first, and how.
+A rank that is killed by SIGKILL, or crashes in native code, prints no traceback. The only sign of
+it is the launcher's line, such as "failed (exitcode: -9) local_rank: 1". An ordinary exit code of 1
+adds nothing to the rank's traceback, so it becomes a finding only if no error explains it.
 """
 
 import re
 from dataclasses import dataclass
 
-from ddplab._diagnose.rules import rank_failed
-from ddplab._logs.clue import Clue, Weight
-from ddplab._logs.reading import MOST_RANKS, Position, Window
+from ddplab._logs.reading import MOST_RANKS, Candidate, Position, Priority, Window
 from ddplab._trace import words
-from ddplab._trace.findings import Finding, Site
+from ddplab._trace.findings import RANK_FAILED, Finding, Site
 
-# Linux's numbers, whatever machine reads the log.
-SIGNALS = {1: "SIGHUP", 2: "SIGINT", 4: "SIGILL", 6: "SIGABRT", 7: "SIGBUS", 8: "SIGFPE"}
-SIGNALS |= {9: "SIGKILL", 11: "SIGSEGV", 15: "SIGTERM"}
-_NUMBERS = {name: number for number, name in SIGNALS.items()}
+# Linux's signal numbers. The `signal` module would give those of the machine that reads the log.
+_SIGNALS = {1: "SIGHUP", 2: "SIGINT", 4: "SIGILL", 6: "SIGABRT", 7: "SIGBUS", 8: "SIGFPE"}
+_SIGNALS |= {9: "SIGKILL", 11: "SIGSEGV", 15: "SIGTERM"}
+_NUMBERS = {name: number for number, name in _SIGNALS.items()}
 _NUMBERS |= {"Aborted": 6, "Bus error": 7, "Killed": 9, "Segmentation fault": 11, "Terminated": 15}
 
 _CODE, _PID = r"(?P<code>-?\d{1,10})", r"(?P<pid>\d{1,9})"
@@ -25,7 +25,7 @@ _SUMMARY = re.compile(
     rf"rank\s{{0,9}}: {_RANK} \(local_rank: {_LOCAL}\)[^()]{{0,200}}?"
     rf"exitcode\s{{0,9}}: {_CODE} \(pid: {_PID}\)"
 )
-# Each of these names the first process that its launcher saw fail.
+# For each launcher, the message in which it names the first process that it saw fail.
 _FIRST = {
     "torchrun": rf"failed \(exitcode: {_CODE}\)(?:\slocal_rank: {_LOCAL}(?: \(pid: {_PID}\))?)?",
     "mp.spawn": rf"process {_LOCAL} terminated with (?:signal {_NAMED}|exit code {_CODE})",
@@ -44,27 +44,31 @@ _CLOSED = re.compile(r"Sending process (\d{1,9}) closing signal")
 @dataclass
 class Exit:
     launcher: str
-    code: int  # negative for a signal
+    code: int  # A negative code is the number of the signal that killed the process.
     position: Position
-    is_first: bool
+    is_first: bool  # The launcher named this process as the first one to fail.
     rank: int | None = None
     local_rank: int | None = None
     pid: int | None = None
 
 
 class Exits:
+    """Collects the exits while a log is read, one window at a time."""
+
     def __init__(self) -> None:
         self._exits: dict[object, Exit] = {}
-        self._closed: set[int] = set()
+        self._stopped_by_launcher: set[int] = set()
 
     @property
-    def by_themselves(self) -> list[Exit]:
-        """The exits that the launcher did not cause. Those that it saw fail first come first."""
-        exits = [e for e in self._exits.values() if e.is_first or e.pid not in self._closed]
+    def unforced(self) -> list[Exit]:
+        """The exits that the launcher did not cause itself, starting with the first failures."""
+        exits = [
+            e for e in self._exits.values() if e.is_first or e.pid not in self._stopped_by_launcher
+        ]
         return sorted(exits, key=lambda exit: (not exit.is_first, exit.position))
 
     def read(self, window: Window) -> None:
-        self._closed.update(int(found[1]) for found in window.find(_CLOSED))
+        self._stopped_by_launcher.update(int(found[1]) for found in window.find(_CLOSED))
         for launcher, pattern in _FIRST.items():
             for found in window.find(re.compile(pattern)):
                 self._add(launcher, window, found, is_first=True)
@@ -94,7 +98,8 @@ _CRASH = (
     "run with PYTHONFAULTHANDLER=1, which shows the line, and check that the library there was "
     "built for this torch and CUDA.",
 )
-_OWN_SIGNALS = {  # why, and the fix
+# The signals that can be a first cause by themselves, each with its explanation and its fix.
+_FATAL_SIGNALS = {
     "SIGKILL": (
         "Something outside the process sent it, so there is no traceback. Most often that is the "
         "system, when main memory (RAM, not the GPU's) runs out.",
@@ -129,61 +134,71 @@ _ERROR = (
 )
 
 
-def clues(ended: list[Exit], others: list[Clue]) -> list[Clue]:
+def candidates(ended: list[Exit], others: list[Candidate]) -> list[Candidate]:
+    """Return a finding for the most important exit, unless one of the `others` explains it."""
     if not ended:
         return []
-    # torchrun polls, so a survivor that fails at once can seem to have been the first.
-    struck = (e for e in ended if e.launcher == "torchrun" and _signal(e) in _OWN_SIGNALS)
-    exit = next(struck, ended[0])
+    # torchrun checks its ranks only periodically, so the "first" failure that it names may be a
+    # rank that merely lost its peer. Prefer a rank that crashed or was killed.
+    killed = (e for e in ended if e.launcher == "torchrun" and _signal(e) in _FATAL_SIGNALS)
+    exit = next(killed, ended[0])
     alike = [e for e in ended if (e.launcher, e.code) == (exit.launcher, exit.code)]
-    if _signal(exit) in _OWN_SIGNALS:
-        why, fix = _OWN_SIGNALS[_signal(exit)]
-        weight = _weight_of_a_signal(exit, others)
+    if _signal(exit) in _FATAL_SIGNALS:
+        why, fix = _FATAL_SIGNALS[_signal(exit)]
+        priority = _priority_of_signal(exit, others)
     else:
         why, fix = _ERROR if exit.code > 0 else _ABORT if _signal(exit) == "SIGABRT" else _SIGNAL
-        # Buffered output can make a fatal exception look survived.
-        limit = Weight.HINT if exit.code > 0 else Weight.SURVIVED
-        told = [clue for clue in others if clue.weight < limit]
-        if not all(_is_another_ranks_loss(clue, exit) for clue in told):
+        # An exception can look survived because buffered training output was printed after it. If
+        # the exit code is positive, let such an exception explain the exit anyway.
+        limit = Priority.HINT if exit.code > 0 else Priority.SURVIVED
+        explanations = [candidate for candidate in others if candidate.priority < limit]
+        if not all(_is_disconnect_of_other_rank(candidate, exit) for candidate in explanations):
             return []
-        weight = Weight.VAGUE
+        priority = Priority.VAGUE
 
     message = f"{_who(alike)} {_how(exit, len(alike))}."
-    why = f"{why} {aside(ended)}".strip() if len(ended) > 1 else why
+    why = f"{why} {first_failure_sentence(ended)}".strip() if len(ended) > 1 else why
     ranks = sorted({e.rank for e in alike if e.rank is not None})
     sites = [Site(ranks, None, [], _how(exit).removeprefix("was "))] if ranks else []
-    finding = Finding(rank_failed.NAME, message, fix, sites, why)
-    return [Clue(weight, exit.position, finding, is_exit=True)]
+    finding = Finding(RANK_FAILED, message, fix, sites, why)
+    return [Candidate(priority, exit.position, finding, is_exit=True)]
 
 
-def aside(ended: list[Exit]) -> str:
+def first_failure_sentence(ended: list[Exit]) -> str:
     first = next((exit for exit in ended if exit.is_first and exit.launcher == "torchrun"), None)
     if first is None or first.local_rank is None:
         return ""
     return f"The first failure that torchrun noticed: {_who([first])} {_how(first)}."
 
 
-def _weight_of_a_signal(exit: Exit, others: list[Clue]) -> Weight:
-    """A job that is ending anyway often has a process killed, or crash on its way out."""
-    earlier = [clue for clue in others if exit.position.follows(clue.position)]
-    if any(clue.is_stop for clue in earlier):
-        return Weight.HINT
-    errors = [clue for clue in earlier if clue.weight <= Weight.VAGUE]
-    had_failed = any(exit.rank in clue.ranks or exit.launcher == "srun" for clue in errors)
-    # A rank that never spoke of the timeout may be the one that the others waited for.
-    timeouts = [clue for clue in earlier if clue.weight == Weight.TIMEOUT]
-    had_timed_out = any(exit.rank in (None, *clue.ranks) or not clue.ranks for clue in timeouts)
-    return Weight.AFTERMATH if had_failed or had_timed_out else Weight.CAUSE
+def _priority_of_signal(exit: Exit, others: list[Candidate]) -> Priority:
+    """A crash or kill is a first cause only if the job was not already failing or being stopped."""
+    earlier = [candidate for candidate in others if exit.position.follows(candidate.position)]
+    if any(candidate.is_stop for candidate in earlier):
+        return Priority.HINT
+    errors = [candidate for candidate in earlier if candidate.priority <= Priority.VAGUE]
+    had_failed = any(
+        exit.rank in candidate.ranks or exit.launcher == "srun" for candidate in errors
+    )
+    # A timeout explains the signal only if this rank may have timed out itself. If only other ranks
+    # timed out, they may have been waiting for this rank because it had died.
+    timeouts = [candidate for candidate in earlier if candidate.priority == Priority.TIMEOUT]
+    had_timed_out = any(
+        exit.rank in (None, *candidate.ranks) or not candidate.ranks for candidate in timeouts
+    )
+    return Priority.SECONDARY if had_failed or had_timed_out else Priority.CAUSE
 
 
-def _is_another_ranks_loss(clue: Clue, exit: Exit) -> bool:
-    """Whether the clue is only a lost connection or a signal, logged by other ranks than this."""
-    is_anothers = exit.rank is not None and bool(clue.ranks) and exit.rank not in clue.ranks
-    return clue.weight == Weight.LOST and is_anothers
+def _is_disconnect_of_other_rank(candidate: Candidate, exit: Exit) -> bool:
+    """Whether the candidate is only a lost connection or a signal, logged by other ranks."""
+    is_anothers = (
+        exit.rank is not None and bool(candidate.ranks) and exit.rank not in candidate.ranks
+    )
+    return candidate.priority == Priority.DISCONNECTED and is_anothers
 
 
 def _signal(exit: Exit) -> str:
-    return SIGNALS.get(-exit.code, "")
+    return _SIGNALS.get(-exit.code, "")
 
 
 def _who(exits: list[Exit]) -> str:

@@ -1,4 +1,10 @@
-"""Reads the dumps of PyTorch's Flight Recorder, as JSON or pickle, into a trace."""
+"""Converts the dumps of PyTorch's Flight Recorder, as JSON or pickle, into a trace.
+
+The Flight Recorder keeps each rank's latest calls in a ring buffer. The buffers may start at
+different calls: rank 0's dump may hold collectives 90 to 100 of a group, and rank 1's 89 to 99. A
+trace matches calls by their order, so both lists are cut to start at 90. The usual diagnosis then
+finds that rank 1 never made collective 100.
+"""
 
 import io
 import json
@@ -43,12 +49,12 @@ class _Entry(msgspec.Struct):
 
     @property
     def message(self) -> re.Match[str] | None:
-        """The name of a send is "nccl:send 0->1", and that of its receive "nccl:recv 1<-0"."""
+        """Parse a send's or receive's name, such as "nccl:send 0->1" or "nccl:recv 1<-0"."""
         return re.search(r":(?P<op>send|recv) \d+(->|<-)(?P<peer>\d+)$", self.profiling_name)
 
     @property
     def is_complete(self) -> bool:
-        # Gloo never moves `state` on from "scheduled".
+        # With gloo, `state` stays "scheduled" for ever, so we go by `retired`.
         return self.retired if self.profiling_name.startswith("gloo") else self.state == "completed"
 
 
@@ -58,11 +64,12 @@ class Dump(msgspec.Struct):
 
     @property
     def has_wrapped(self) -> bool:
+        """Whether the ring buffer has overflowed, and so has dropped its oldest entries."""
         return bool(self.entries and self.entries[0].record_id)
 
 
 class _DataOnly(pickle.Unpickler):
-    """A pickle can call only what it can look up, and this one looks up nothing."""
+    """Loads only plain data. A pickle needs `find_class` to run code, so that method refuses."""
 
     def find_class(self, module: str, name: str) -> NoReturn:
         raise pickle.UnpicklingError(f"it asks for {module}.{name}, and ddplab runs no code")
@@ -77,13 +84,14 @@ def parse(data: bytes, name: str) -> Dump:
 
 
 def rank_of(path: Path) -> int | None:
-    """A dump does not say whose it is. PyTorch ends the file's name with the rank."""
+    """Read the rank from the file's name, because a dump does not record which rank wrote it."""
     found = re.findall(r"rank\D?(\d+)", path.name) or re.findall(r"\d+", path.name)
     return int(found[-1]) if found else None
 
 
 def read(dumps: dict[int, Dump]) -> Trace:
-    # A sequence number counts a group's collectives. Those of a batch share one.
+    # The collectives, by group name, rank and sequence number. Calls that were batched together
+    # share a sequence number, and so count as one.
     calls: dict[str, dict[int, dict[int, _Entry]]] = {}
     kept = _messages(dumps)
     for rank, dump in dumps.items():
@@ -105,13 +113,14 @@ def read(dumps: dict[int, Dump]) -> Trace:
     defaults = {entry.process_group[0] for entry in every if entry.process_group[1] == "default_pg"}
     backends = {entry.process_group[0]: entry.profiling_name.partition(":")[0] for entry in every}
     for name, by_rank in calls.items():
-        # Gloo's dumps have no table of groups. The default group is everyone, though.
+        # Gloo's dumps do not list a group's members. The default group has all ranks. For any other
+        # group, use the ranks that made calls in it.
         members = listed.get(name) or (
             range(len(trace.ranks)) if name in defaults else sorted(by_rank)
         )
         trace.groups[name] = ev.Group(name, tuple(members), backend=backends[name])
         if backends[name] == "gloo" and by_rank.keys() == set(members):
-            _retire_those_that_met(list(by_rank.values()))
+            _retire_matched_calls(list(by_rank.values()))
         # The recorder's ring buffer drops old entries, so start where all ranks still have them.
         start = max(map(min, by_rank.values()), default=0)
         if any(dumps[r].has_wrapped for r in members if r in dumps and r not in by_rank):
@@ -135,22 +144,23 @@ def _first_pending(entries: dict[int, _Entry]) -> int:
     return min(pending, default=max(entries) + 1)
 
 
-def _retire_those_that_met(by_rank: list[dict[int, _Entry]]) -> None:
+def _retire_matched_calls(by_rank: list[dict[int, _Entry]]) -> None:
     """Mark a collective as complete if all ranks made it with the same operation and sizes.
 
     Gloo retires an entry a moment after its call returns, so a dump may still show it as pending.
     """
     for number in set.intersection(*map(set, by_rank)):
-        met = [entries[number] for entries in by_rank]
-        if len({(entry.profiling_name, str(entry.input_sizes)) for entry in met}) == 1:
-            for entry in met:
+        matched = [entries[number] for entries in by_rank]
+        if len({(entry.profiling_name, str(entry.input_sizes)) for entry in matched}) == 1:
+            for entry in matched:
                 entry.retired = True
 
 
 def _messages(dumps: dict[int, Dump]) -> dict[int, list[_Entry]]:
-    """Sends and receives have no number that both ends share, so they pair up by their order.
+    """Select each rank's sends and receives.
 
-    Once a ring buffer has dropped its oldest entries, only the pending ones can still be lined up.
+    A send and its receive share no sequence number, so they can be matched only by their order.
+    Once a ring buffer has dropped entries, that order is reliable only for the calls still pending.
     """
     has_wrapped = any(dump.has_wrapped for dump in dumps.values())
     return {
@@ -160,12 +170,14 @@ def _messages(dumps: dict[int, Dump]) -> dict[int, list[_Entry]]:
 
 
 def _peer(trace: Trace, entry: _Entry) -> int | None:
+    """The global rank of a send's or receive's peer. The dump gives its rank within the group."""
     members = trace.groups[entry.process_group[0]].ranks
     place = int(entry.message["peer"]) if entry.message else len(members)
     return members[place] if place < len(members) else None
 
 
 def _events(trace: Trace, entries: list[_Entry]) -> Iterator[ev.Event]:
+    """Yield the events that ddplab's own recorder would have written for these calls."""
     for number, entry in enumerate(entries):
         op, time = operation(entry.profiling_name.partition(":")[2]), entry.time_created_ns / 1e9
         frames = (frame for frame in entry.frames if is_user_file(frame.filename))
@@ -181,7 +193,8 @@ def _events(trace: Trace, entries: list[_Entry]) -> Iterator[ev.Event]:
         if entry.is_complete:
             yield ev.Done(time, ev.MAIN_THREAD)
     if pending := [number for number, entry in enumerate(entries) if not entry.is_complete]:
-        # The sends and receives of one batch share a number, and start together.
+        # The rank is blocked in its first pending call. If that call is part of a batch of sends
+        # and receives, the rank waits for the whole batch.
         first = entries[pending[0]]
         batch = [n for n in pending if first.is_p2p and _batch(entries[n]) == _batch(first)]
         awaited = tuple(batch or pending[:1])

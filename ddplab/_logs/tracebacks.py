@@ -1,11 +1,24 @@
-"""Python's tracebacks in a log, and the exceptions that ended C++ threads."""
+"""Parses the Python tracebacks in a log, and the C++ exceptions that ended a process.
+
+Ranks print at the same time, so their tracebacks are often interleaved:
+
+    [rank0]: Traceback (most recent call last):
+    [rank1]: Traceback (most recent call last):
+    [rank1]:   File "train.py", line 9, in main
+    [rank0]:   File "train.py", line 12, in main
+    [rank1]: KeyError: 'label'
+
+The parser therefore keeps one unfinished traceback for each line prefix. It scans for the parts of
+a traceback, such as the header, a frame or the exception's name, and adds each part to the
+traceback of the process that wrote it.
+"""
 
 import builtins
 import re
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ddplab._logs.reading import Position, Speaker, Window, owner, speaker_of
+from ddplab._logs.reading import Position, Window, Writer, owner, writer_of
 from ddplab._trace.events import Frame
 
 _TOKEN = re.compile(
@@ -25,38 +38,46 @@ _TOKEN = re.compile(
 _SIGNS = ("Traceback", "Error", "Exception", "File ", "Interrupt", "terminat")
 _EXCEPTION = re.compile(r"(?:Error|Exception|Interrupt|^StopIteration|^SystemExit)$")
 _QUALIFIED = re.compile(r"[a-z_]\w*\.(?!\w*Warning$)")
-# Where the next record starts, in a log that has lost its line breaks.
+# Matches the end of an exception's message: a line break or, if the log has lost its line breaks,
+# the start of the next message.
 _END = re.compile(
     r"\n|\[rank\d+\]|\[default\d+\]|Traceback \(most|Original Traceback|File \"|\[?[EWF]\d{3,4} \d"
     r"|\[[EW] \w+\.cpp|(?:ERROR|WARNING):torch|During handling|The above exception"
     r"|-- Process \d"
 )
 _OWN_PREFIX = re.compile(r"\[rank\d+\]: *$")
-# Nothing, or only what launchers and Markdown put in front of a line.
+# Matches the text before an exception's name, if that text is empty, or is only a launcher's prefix
+# or Markdown formatting.
 _BARE = re.compile(r"(?:^|[\]):|>\dZ] |\]:)[\s*`]*$")
 _IN_SOURCE = re.compile(r"(?:\b(?:raise|except|import|as|class)|[(,]) {0,9}$")
 _IN_A_SENTENCE = re.compile(r"[a-z]{2} [a-z]+: $")
-# These only pass on another process's exception, which follows or stands above.
+# These exceptions only pass on another process's exception, which is also in the log.
 _RELAYS = ("ProcessRaisedException", "ProcessExitedException", "RemoteTraceback")
-_RELAYED = re.compile(r":\s{1,9}(?:-- P|p)rocess \d+ terminated with")  # old versions' `Exception`
+# Old versions of mp.spawn pass it on as a plain `Exception`, which we recognise by its message.
+_RELAYED = re.compile(r":\s{1,9}(?:-- P|p)rocess \d+ terminated with")
 _FROM_A_WORKER = re.compile(r"Caught \w+ in (?:DataLoader worker|replica|pin memory)")
 _LONGEST_MESSAGE, _DEEPEST = 1200, 400
 
 
 @dataclass
 class Raised:
-    type: str  # with its module, as printed
+    """One exception that was printed in the log."""
+
+    type: str  # the exception's class as printed, including any module name
     message: str
     frames: list[Frame]  # innermost first
-    speaker: Speaker
+    writer: Writer
     position: Position
     has_traceback: bool
-    is_fatal: bool  # torch prefixes an exception with the rank only if nothing has caught it
+    # The exception ended its process. We know that if it is a C++ exception, or has the prefix
+    # "[rank0]:", which torch adds only to uncaught exceptions.
+    is_fatal: bool
     is_warning: bool
     in_thread: bool  # It was raised in a Python thread, and so did not end its process.
-    while_handling: "Raised | None" = None  # the first exception of its chain
-    is_direct: bool = False  # `raise ... from`
-    replaces: "Raised | None" = None  # the one before it in the same traceback
+    while_handling: "Raised | None" = None  # the first exception of the chain that led to this one
+    is_direct: bool = False  # The exception was chained on purpose, with `raise ... from`.
+    # An earlier exception of the same traceback, which need not be reported separately.
+    replaces: "Raised | None" = None
 
     @property
     def name(self) -> str:
@@ -64,28 +85,31 @@ class Raised:
 
     @property
     def is_from_a_worker(self) -> bool:
-        """The worker's own traceback follows."""
+        """Whether torch re-raised this from a worker. The worker's traceback then follows."""
         return bool(_FROM_A_WORKER.match(self.message))
 
 
 @dataclass
-class _Open:
-    """One speaker's traceback, up to its last line."""
+class _Unfinished:
+    """The part of one process's traceback that has been read so far."""
 
     frames: list[Frame] = field(default_factory=list)
     has_header: bool = False
-    is_mixed: bool = False  # Several processes are printing, with nothing to tell them apart.
-    is_ignored: bool = False  # Python printed it, and went on.
-    was_ignored: bool = False  # So was the previous traceback, to which this may be chained.
+    # Several processes are printing at once, with no prefix to tell them apart.
+    is_mixed: bool = False
+    is_ignored: bool = False  # Do not report this exception, as after "Exception ignored in".
+    # The previous exception was ignored. If this exception is chained to it, this one is ignored
+    # too.
+    was_ignored: bool = False
     in_thread: bool = False
-    spawned: str = ""
-    chain: str = ""
+    spawned: str = ""  # "Process 1", if mp.spawn has said whose traceback follows
+    chain: str = ""  # the words that link this traceback to the previous one, if there are any
     last: Raised | None = None
 
 
 class Tracebacks:
     def __init__(self) -> None:
-        self._open: dict[Speaker, _Open] = {}
+        self._open: dict[Writer, _Unfinished] = {}
 
     def read(self, window: Window) -> list[Raised]:
         if not any(sign in window.text for sign in _SIGNS):
@@ -96,7 +120,7 @@ class Tracebacks:
             name = token["type"]
             if token.start() < read_to or (name and not _could_be_raised(name)):
                 continue
-            state = self._open.setdefault(window.speaker(token.start()), _Open())
+            state = self._open.setdefault(window.writer(token.start()), _Unfinished())
             if token["header"]:
                 state.is_mixed = state.has_header
                 if not state.is_mixed:
@@ -126,8 +150,8 @@ def _could_be_raised(name: str) -> bool:
     return bool(_EXCEPTION.search(name) or _QUALIFIED.match(name))
 
 
-def _raised(state: _Open, window: Window, token: re.Match[str]) -> Raised | None:
-    """The exception that a token starts, unless it is a name in a sentence or in source."""
+def _raised(state: _Unfinished, window: Window, token: re.Match[str]) -> Raised | None:
+    """Read the exception that starts at `token`. Return None if its name is only mentioned."""
     name, prefix = (
         token["type"] or token["thrown"] or token["uncaught"],
         window.before(token.start()),
@@ -136,17 +160,17 @@ def _raised(state: _Open, window: Window, token: re.Match[str]) -> Raised | None
     has_message = not token["type"] or window.text.startswith(":", token.end())
     if token["type"] and not _is_raised(name, prefix, has_traceback, has_message):
         return None
-    start = token.end() + 1 if token["type"] else token.end()  # A type is followed by a colon.
+    start = token.end() + 1 if token["type"] else token.end()  # Skip the colon after the type.
     message = _message(window, start) if has_message else ""
     frames = state.frames[::-1] if token["type"] else []
     if state.is_mixed:
-        frames = _if_all_went_one_way(frames)
-    speaker = window.speaker(token.start())
+        frames = _frames_if_stacks_agree(frames)
+    writer = window.writer(token.start())
     return Raised(
         name,
         message,
         list(dict.fromkeys(frames)),
-        speaker._replace(label=state.spawned) if state.spawned else speaker,
+        writer._replace(label=state.spawned) if state.spawned else writer,
         window.position(token.start()),
         has_traceback,
         is_fatal=bool(_OWN_PREFIX.search(prefix)) or not token["type"],
@@ -156,28 +180,30 @@ def _raised(state: _Open, window: Window, token: re.Match[str]) -> Raised | None
 
 
 def _is_raised(name: str, prefix: str, has_traceback: bool, has_message: bool) -> bool:
+    """Whether a name such as ValueError is a raised exception, and not source code or prose."""
     if _IN_SOURCE.search(prefix):
         return False
     is_named_so = bool(_EXCEPTION.search(name)) and name != "Error"
     starts_line = bool(_BARE.search(prefix)) and not _IN_A_SENTENCE.search(prefix)
     if has_traceback:
         return is_named_so or starts_line
-    # "RelativeError: 0.01" is a metric.
+    # With no traceback, be stricter: a line such as "RelativeError: 0.01" is a metric.
     is_real = "." in name or hasattr(builtins, name) or bool(_OWN_PREFIX.search(prefix))
     return is_named_so and starts_line and is_real and (has_message or "." in name)
 
 
-def _if_all_went_one_way(mixed: list[Frame]) -> list[Frame]:
-    """The frames of interleaved tracebacks, or none if the processes seem to have different stacks.
+def _frames_if_stacks_agree(mixed: list[Frame]) -> list[Frame]:
+    """Return the frames of interleaved tracebacks, or none if the processes had different stacks.
 
-    A line of the user's that appears only once cannot have been on the stack of all of them.
+    If all processes had the same stack, each of the user's frames appears more than once.
     """
     frames = [Frame(frame.file, frame.line, frame.function) for frame in mixed]
     counts = Counter(frame for frame in frames if not owner(frame))
     return [] if 1 in counts.values() else frames
 
 
-def _close(state: _Open, raised: Raised) -> list[Raised]:
+def _close(state: _Unfinished, raised: Raised) -> list[Raised]:
+    """Finish a traceback, link its exception to the previous one, and return it unless ignored."""
     if state.chain and state.last:
         raised.while_handling = state.last.while_handling or state.last
         raised.is_direct, raised.replaces = "direct" in state.chain, state.last
@@ -206,12 +232,12 @@ def _message(window: Window, index: int) -> str:
 
 
 def _with_source(frame: Frame, window: Window, token: re.Match[str]) -> Frame:
-    """The source stands on the next line, indented further, after a prefix of the same width."""
+    """Add the frame's source code, which is on the next line, indented, after the same prefix."""
     prefix = window.before(token.start())
     rest, _, after = window.text[token.end() : token.end() + 600].partition("\n")
     line = after.partition("\n")[0]
     source = line[len(prefix) :]
     is_source = source.startswith("  ") and not source.lstrip().startswith("File ")
-    if rest.strip() or not is_source or speaker_of(line[: len(prefix)]) != speaker_of(prefix):
+    if rest.strip() or not is_source or writer_of(line[: len(prefix)]) != writer_of(prefix):
         return frame
     return Frame(frame.file, frame.line, frame.function, source.strip())

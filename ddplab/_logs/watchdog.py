@@ -1,6 +1,17 @@
-"""What NCCL's watchdog and torch's dump signal say of each rank.
+"""Reads the timeout messages of NCCL's watchdog, and compares them between ranks.
 
-Puts the ranks' watchdog lines side by side. A call's number counts only within its group.
+The watchdog is a thread that torch runs in each rank. When a collective takes too long, it prints a
+line like these (shortened):
+
+    [Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=8, OpType=ALLREDUCE)
+    [Rank 1] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=8, OpType=BROADCAST)
+
+Each line alone only says that a rank waited. Together they show the bug: call 8 is an all_reduce on
+rank 0, but a broadcast on rank 1. Calls are numbered within a process group, so numbers from
+different groups cannot be compared.
+
+In newer versions of torch, a rank that times out also sends a "dump signal" to all ranks. Each rank
+then prints how many calls it has queued and completed, which shows the ranks that are behind.
 """
 
 import re
@@ -8,17 +19,24 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ddplab._diagnose.rules import known_error
 from ddplab._logs import reading
-from ddplab._logs.clue import Clue, Weight
-from ddplab._logs.reading import MOST_RANKS, RANK_PREFIX, Position, Window, wrappable
+from ddplab._logs.reading import (
+    MOST_RANKS,
+    RANK_PREFIX,
+    Candidate,
+    Position,
+    Priority,
+    Window,
+    wrappable,
+)
 from ddplab._trace.events import Frame, Stack
-from ddplab._trace.findings import Finding, Site
+from ddplab._trace.findings import KNOWN_ERROR, Finding, Site
 from ddplab._trace.words import group_by, operation, place, plural, ranks, ranks_do
 
-DEFAULT_GROUP = "0"
+_DEFAULT_GROUP = "0"
 
-# "[Rank 1]" is a place in the group. Newer versions put the global rank first, as "[rank5]:".
+# "[Rank 1]" is the rank within a process group. Newer versions of torch also start the line with
+# the global rank, as in "[rank5]:".
 _GLOBAL_RANK = re.compile(RANK_PREFIX + r"\s?\[[EWIF][^\]]{0,100}\]\s{0,3}$")
 _TAG = re.compile(
     r"\[(?:PG\s(?P<group>[^\[\]]{0,150}?)\s)?Rank\s(?P<member>\d{1,6})\]"
@@ -26,7 +44,8 @@ _TAG = re.compile(
 )
 _NEXT_TAG = re.compile(r"\[(?:PG\s|Rank\s\d|rank\d)")
 _LONGEST_MESSAGE = 700
-# These two are for text without its white space, since a terminal wraps lines in mid-word.
+# These two patterns are matched after all white space is removed, because a terminal can wrap a
+# line in the middle of a word.
 _WORK = re.compile(r"timeout:WorkNCCL\((.*)|WorkNCCL\((.*)timedoutinblockingwait")
 _SIGNAL = re.compile(r"Receiveda\w{0,60}?from(?:(?P<own>thislocalrank)|rank(?P<from>\d{1,6})|an)")
 _FAILED = wrappable(r"(?:at work sequence id|watchdog at work|Timeout at NCCL work): (\d{1,18})")
@@ -39,38 +58,43 @@ _FRAME = re.compile(r"#(\d{1,4}) (\S{1,200}) from ([^\n#]{1,400}?):(\d{1,7})(?!\
 
 
 @dataclass
-class Standing:
-    """What one rank's watchdog said. Old versions leave much of it out."""
+class WatchdogState:
+    """What one rank's watchdog printed. Old versions of torch leave out many of these fields."""
 
-    member: int | None  # its place in the group in which it timed out
-    is_global: bool  # Its rank is known, and not only its place.
-    failed_at: Position | None = None  # None if it only heard of another rank's timeout
+    member: int | None  # the rank's number within the process group in which it timed out
+    is_global: bool  # We know the global rank, and not only the rank within a group.
+    # Where the log shows this rank's timeout. None if the rank only received a dump signal.
+    failed_at: Position | None = None
     group: str = ""
     op: str = ""
-    number: int | None = None
-    size: int | None = None
-    group_size: int = 0  # as far as the sizes of a gather or scatter show it
-    counts: tuple[int, int] | None = None  # calls queued and completed in that group
-    default_counts: tuple[int, int] | None = None  # in the default group, whichever one timed out
-    frames: Stack = ()  # of the call, innermost first
+    number: int | None = None  # the sequence number of the call that timed out
+    size: int | None = None  # the number of elements in the call's input
+    group_size: int = 0  # worked out from the sizes of an all_gather or reduce_scatter, or else 0
+    # The calls queued and completed in the group that timed out.
+    counts: tuple[int, int] | None = None
+    default_counts: tuple[int, int] | None = None  # the same counts for the default group
+    frames: Stack = ()  # the stack of the call that timed out, innermost frame first
 
 
 class Watchdogs:
+    """Collects each rank's watchdog messages while a log is read, one window at a time."""
+
     def __init__(self) -> None:
-        self._named: dict[int, Standing] = {}  # by global rank
-        self._unnamed: dict[int, Standing] = {}  # by place in the group
-        self._blamed: dict[int, Position] = {}  # the ranks from which a dump signal came
-        self._latest: Standing | None = None
+        self._named: dict[int, WatchdogState] = {}  # by global rank
+        # By rank within the group, if the line has no global rank.
+        self._unnamed: dict[int, WatchdogState] = {}
+        self._signal_senders: dict[int, Position] = {}  # the ranks from which a dump signal came
+        self._latest: WatchdogState | None = None
 
     @property
-    def standings(self) -> dict[int, Standing]:
+    def states(self) -> dict[int, WatchdogState]:
         # The watchdog repeats its message without the global rank when it ends the process.
         # Leave those repeats out, so that no rank is counted twice.
-        members = {standing.member for standing in self._named.values()}
+        members = {state.member for state in self._named.values()}
         found = {m: s for m, s in self._unnamed.items() if m not in members} | self._named
-        for rank, position in self._blamed.items():
-            standing = found.setdefault(rank, Standing(None, is_global=True))
-            standing.failed_at = standing.failed_at or position
+        for rank, position in self._signal_senders.items():
+            state = found.setdefault(rank, WatchdogState(None, is_global=True))
+            state.failed_at = state.failed_at or position
         return dict(sorted(found.items()))
 
     def read(self, window: Window) -> None:
@@ -93,52 +117,52 @@ class Watchdogs:
         if not (work or signal or failed) or rank >= MOST_RANKS:
             return
         known = self._named if prefix else self._unnamed
-        standing = known.setdefault(rank, Standing(None, is_global=bool(prefix or signal)))
+        state = known.setdefault(rank, WatchdogState(None, is_global=bool(prefix or signal)))
         position = window.position(tag.start())
         given = _COUNTS.search(said)
         counts = (int(given[1]), int(given[2])) if given else None
 
         if signal:
-            standing.default_counts = standing.default_counts or counts
+            state.default_counts = state.default_counts or counts
             if signal["own"]:
-                standing.failed_at = standing.failed_at or position
+                state.failed_at = state.failed_at or position
             elif signal["from"] and int(signal["from"]) < MOST_RANKS:
-                self._blamed.setdefault(int(signal["from"]), position)
+                self._signal_senders.setdefault(int(signal["from"]), position)
             return
         call = _fields(work[1] or work[2] or "") if work else {}
         number = int(failed[1]) if failed else _number(call, "SeqNum")
-        if standing.member is not None and (member, number) != (standing.member, standing.number):
+        if state.member is not None and (member, number) != (state.member, state.number):
             self._latest = None
-            return  # Its first timeout is the nearest to the cause.
-        self._latest = standing
-        standing.failed_at = standing.failed_at or position
-        standing.member, standing.number = member, number
-        standing.group = standing.group or _group(tag["group"] or "")
-        standing.counts = standing.counts or counts
-        if "OpType" in call and not standing.op:
-            standing.op, standing.size = operation(call["OpType"]), _number(call, "NumelIn")
-            standing.group_size = _group_size(standing.op, standing.size, _number(call, "NumelOut"))
+            return  # Keep only the rank's first timeout, which is closest to the cause.
+        self._latest = state
+        state.failed_at = state.failed_at or position
+        state.member, state.number = member, number
+        state.group = state.group or _group(tag["group"] or "")
+        state.counts = state.counts or counts
+        if "OpType" in call and not state.op:
+            state.op, state.size = operation(call["OpType"]), _number(call, "NumelIn")
+            state.group_size = _group_size(state.op, state.size, _number(call, "NumelOut"))
 
     def _read_stack(self, window: Window, header: re.Match[str]) -> None:
-        speaker = window.speaker(header.start())
-        standing = self._latest
-        if speaker.rank is not None:
-            standing = self._named.setdefault(speaker.rank, Standing(None, is_global=True))
-        if standing is None or standing.frames:
+        writer = window.writer(header.start())
+        state = self._latest
+        if writer.rank is not None:
+            state = self._named.setdefault(writer.rank, WatchdogState(None, is_global=True))
+        if state is None or state.frames:
             return
-        standing.failed_at = standing.failed_at or window.position(header.start())
+        state.failed_at = state.failed_at or window.position(header.start())
         frames: list[Frame] = []
         for found in _FRAME.finditer(window.text, header.end(), header.end() + 12_000):
             if int(found[1]) != len(frames):  # Another rank's stack has begun.
                 break
             frames.append(Frame(found[3], int(found[4]), found[2]))
-        if frames and frames[0].function == "barrier" and standing.op == "all_reduce":
-            standing.op = "barrier"
-        standing.frames = reading.telling(frames)
+        if frames and frames[0].function == "barrier" and state.op == "all_reduce":
+            state.op = "barrier"
+        state.frames = reading.frames_to_show(frames)
 
 
 def _fields(work: str) -> dict[str, str]:
-    """A value that the text's end has cut short is left out."""
+    """Parse "SeqNum=8, OpType=ALLREDUCE, ...". A value that the log has cut off is left out."""
     return dict(re.findall(r"(SeqNum|OpType|Numel\w+)=(\w{1,40})(?=[,)])", work.split("ranfor")[0]))
 
 
@@ -147,21 +171,27 @@ def _number(fields: dict[str, str], name: str) -> int | None:
 
 
 def _group(tag: str) -> str:
-    """Of "ID 1 PG GUID 7(mesh_dp)", "7(mesh_dp)": the ID is local to a rank, the GUID shared."""
+    """Reduce "ID 1 PG GUID 7(mesh_dp)" to "7(mesh_dp)". Only the GUID is the same on all ranks."""
     return "".join(tag.rpartition("GUID")[2].split()).removesuffix("(default_pg)")
 
 
 def _group_size(op: str, given: int | None, returned: int | None) -> int:
+    """In an all_gather or reduce_scatter, the ratio of the tensors' sizes is the group's size."""
     if op not in ("all_gather", "reduce_scatter") or not given or not returned:
         return 0
     size, rest = divmod(max(given, returned), min(given, returned))
     return 0 if rest else size
 
 
-Standings = dict[int, Standing]
-_MESSAGES = ("send", "recv", "coalesced")  # Each rank counts these for itself.
+# Comparing the ranks
+
+
+WatchdogStates = dict[int, WatchdogState]
+# Each rank numbers these operations separately, so their numbers cannot be compared between ranks.
+_MESSAGES = ("send", "recv", "coalesced")
+# In these operations, the input's size may differ between ranks.
 _ANY_SIZE = ("all_to_all", "gather", "scatter")
-_KEPT = "slow work such as saving or evaluating, a stuck loader, or a loop that ended early"
+_DELAYS = "slow work such as saving or evaluating, a stuck loader, or a loop that ended early"
 
 _FIRST_CALL = (
     "This is the group's first call, so if all ranks made it, test the GPUs' links: give each "
@@ -170,52 +200,56 @@ _FIRST_CALL = (
 
 
 class _Verdict(NamedTuple):
-    said: list[str]
-    fix: str = ""  # empty if the ranks that spoke agree
+    said: list[str]  # the clauses of the finding's message
+    fix: str = ""  # empty if the ranks' messages show no disagreement
 
 
-def clues(standings: Standings, world_size: int) -> list[Clue]:
-    if not standings:
+def candidates(states: WatchdogStates, world_size: int) -> list[Candidate]:
+    """Combine all ranks' watchdog messages into one finding."""
+    if not states:
         return []
-    failed = {rank: standing for rank, standing in standings.items() if standing.failed_at}
-    heard = {rank: standing for rank, standing in standings.items() if not standing.failed_at}
-    silent = [rank for rank in range(world_size) if rank not in standings]
+    failed = {rank: state for rank, state in states.items() if state.failed_at}
+    notified = {rank: state for rank, state in states.items() if not state.failed_at}
+    silent = [rank for rank in range(world_size) if rank not in states]
     groups = _groups({rank: s for rank, s in failed.items() if s.member is not None})
 
     if not groups:
-        said, fix = _from_signals(standings, list(failed))
+        said, fix = _from_signals(states, list(failed))
     elif len(groups) == 1:
         said, fix = _within_a_group(groups[0])
     else:
         said, fix = _across_groups(groups)
     if groups and (unseen := [rank for rank, s in failed.items() if s.member is None]):
         said.append(f"{ranks(unseen)} timed out too")
-    if groups and heard:
-        more, advice = _those_that_heard(heard, groups)
+    if groups and notified:
+        more, advice = _notified_ranks(notified, groups)
         said, fix = said + more, fix or advice
     ranks_agree = not fix
     if silent:
         said.append(f"{ranks_do(silent, 'have')} no watchdog line")
         fix = f"{fix} Read" if fix else "read"
-        fix += f" the last output of {ranks(silent)}, and look for an error or for {_KEPT}."
+        fix += f" the last output of {ranks(silent)}, and look for an error or for {_DELAYS}."
     fix = fix or _when_all_agree(failed)
     if ranks_agree and all(s.number == 1 for s in failed.values()):
         fix += f" {_FIRST_CALL}"
-    if not any(standing.frames for standing in failed.values()):
+    if not any(state.frames for state in failed.values()):
         fix += " For the line, set TORCH_FR_BUFFER_SIZE=2000 or run the job under `ddplab record`."
 
-    why = _why(standings, bool(silent))
+    why = _why(states, bool(silent))
     message = "; ".join(said) + "."
-    sites = _sites(standings, silent)
-    finding = Finding(known_error.NAME, message, f"{fix} See lesson 10.", sites, why)
+    sites = _sites(states, silent)
+    finding = Finding(KNOWN_ERROR, message, f"{fix} See lesson 10.", sites, why)
     position = min((s.failed_at for s in failed.values() if s.failed_at), default=Position(0, 0))
-    return [Clue(Weight.TIMEOUT, position, finding, "timeout", frozenset(standings))]
+    return [Candidate(Priority.TIMEOUT, position, finding, "timeout", frozenset(states))]
 
 
-def _groups(failed: Standings) -> list[Standings]:
-    """A rank whose group is not named goes with those that wait in a call of its number."""
+def _groups(failed: WatchdogStates) -> list[WatchdogStates]:
+    """Sort the ranks that timed out by process group.
+
+    If a rank's message names no group, assume the group of a rank with the same call number.
+    """
     named = {s.number: s.group for s in failed.values() if s.group}
-    groups: list[Standings] = []
+    groups: list[WatchdogStates] = []
     for members in group_by(
         failed, lambda r: failed[r].group or named.get(failed[r].number)
     ).values():
@@ -227,27 +261,28 @@ def _groups(failed: Standings) -> list[Standings]:
     return groups
 
 
-def _call(standing: Standing) -> str:
-    number = "" if standing.number is None else f", call {standing.number}"
-    return f"{standing.op or 'a collective'}{number}{_at(standing)}"
+def _call(state: WatchdogState) -> str:
+    number = "" if state.number is None else f", call {state.number}"
+    return f"{state.op or 'a collective'}{number}{_at(state)}"
 
 
-def _at(standing: Standing) -> str:
-    return f" ({place(standing.frames[0], with_file=True)})" if standing.frames else ""
+def _at(state: WatchdogState) -> str:
+    return f" ({place(state.frames[0], with_file=True)})" if state.frames else ""
 
 
-def _most_detailed(standings: list[Standing]) -> Standing:
-    """The first of those that say the most. A stack counts for more than the operation's name."""
-    candidates = [standing for standing in standings if standing.frames] or standings
-    return next((standing for standing in candidates if standing.op), candidates[0])
+def _most_detailed(states: list[WatchdogState]) -> WatchdogState:
+    """Pick the first rank whose messages say the most. A stack is worth more than an op's name."""
+    candidates = [state for state in states if state.frames] or states
+    return next((state for state in candidates if state.op), candidates[0])
 
 
-def _within_a_group(group: Standings) -> _Verdict:
+def _within_a_group(group: WatchdogStates) -> _Verdict:
+    """Describe the call in which most ranks timed out, and then how the other ranks differ."""
     ops = {s.number: s.op for s in group.values() if s.op}
     sizes = {(s.number, s.op): s.size for s in group.values() if s.size is not None}
 
     def call(rank: int) -> tuple[int | None, str, int | None]:
-        """The number, op and size. If its line was cut off, other ranks' lines fill the gaps."""
+        """The call's number, op and size. Any that the log cut off are taken from other ranks."""
         own = group[rank]
         op = (own.op or ops.get(own.number, "")).replace("barrier", "all_reduce")
         size = sizes.get((own.number, own.op or op)) if own.size is None else own.size
@@ -296,7 +331,7 @@ def _within_a_group(group: Standings) -> _Verdict:
     return _Verdict(said, fix)
 
 
-def _across_groups(groups: list[Standings]) -> _Verdict:
+def _across_groups(groups: list[WatchdogStates]) -> _Verdict:
     verdicts = list(map(_within_a_group, groups))
     said = ["ranks time out in different groups, whose numbers cannot be compared"]
     said += [part for verdict in verdicts[:4] for part in verdict.said]
@@ -307,33 +342,38 @@ def _across_groups(groups: list[Standings]) -> _Verdict:
     return _Verdict(said, next((verdict.fix for verdict in verdicts if verdict.fix), fix))
 
 
-def _from_signals(standings: Standings, failed: list[int]) -> _Verdict:
+def _from_signals(states: WatchdogStates, failed: list[int]) -> _Verdict:
+    """Describe a log that has dump signals or stacks, but lacks the timeout messages themselves."""
     said = [f"{ranks(failed)} timed out, in a call that this text does not show"]
-    if seen := [rank for rank in failed if standings[rank].frames]:
-        said = [f"{ranks(seen)} timed out in {_call(standings[seen[0]])}"]
+    if seen := [rank for rank in failed if states[rank].frames]:
+        said = [f"{ranks(seen)} timed out in {_call(states[seen[0]])}"]
     elif not failed:
-        said = [f"{ranks(standings)} heard of a timeout on a rank whose own line is not here"]
-    queued = {rank: s.default_counts[0] for rank, s in standings.items() if s.default_counts}
+        said = [f"{ranks(states)} heard of a timeout on a rank whose own line is not here"]
+    queued = {rank: s.default_counts[0] for rank, s in states.items() if s.default_counts}
     if behind := [rank for rank, count in queued.items() if count < max(queued.values())]:
         said.append(f"{ranks_do(behind, 'have')} made fewer calls in the default group than others")
-        return _Verdict(said, f"see what kept {ranks(behind)}: {_KEPT}.")
+        return _Verdict(said, f"see what kept {ranks(behind)}: {_DELAYS}.")
     return _Verdict(said, "find the `Watchdog caught` lines further up, in the logs of all nodes.")
 
 
-def _those_that_heard(heard: Standings, groups: list[Standings]) -> _Verdict:
-    """A dump signal carries the default group's counts, whichever group timed out."""
-    calls = [s for group in groups for s in group.values() if s.op not in _MESSAGES]
-    numbers = [s.number for s in calls if s.number and _is_in_default_group(s, heard)]
+def _notified_ranks(notified: WatchdogStates, groups: list[WatchdogStates]) -> _Verdict:
+    """Say whether each rank that only received a dump signal is behind, waiting, or past the call.
 
-    def state(rank: int) -> str:
-        counts = heard[rank].default_counts
+    Such a rank prints its counts for the default group, whichever group timed out. So the counts
+    are only of use if the timeout was in the default group.
+    """
+    calls = [s for group in groups for s in group.values() if s.op not in _MESSAGES]
+    numbers = [s.number for s in calls if s.number and _is_in_default_group(s, notified)]
+
+    def progress(rank: int) -> str:
+        counts = notified[rank].default_counts
         if not (numbers and counts):
             return "unknown"
         return (
             "behind" if counts[0] < min(numbers) else "waiting" if counts[0] > counts[1] else "past"
         )
 
-    by_state, said, fix = group_by(heard, state), [], ""
+    by_state, said, fix = group_by(notified, progress), [], ""
     if waiting := by_state.get("waiting"):
         said.append(f"{ranks_do(waiting, 'have')} a call pending too")
     if past := by_state.get("past"):
@@ -342,62 +382,64 @@ def _those_that_heard(heard: Standings, groups: list[Standings]) -> _Verdict:
     if unknown := by_state.get("unknown"):
         their = "its" if len(unknown) == 1 else "their"
         said.append(f"{ranks_do(unknown, 'report')} no timeout of {their} own")
-        fix = f"if the group that timed out includes {ranks(unknown)}, look there for {_KEPT}."
+        fix = f"if the group that timed out includes {ranks(unknown)}, look there for {_DELAYS}."
     if behind := by_state.get("behind"):
         said.append(f"{ranks_do(behind, 'are')} behind, and never made that call")
-        fix = f"see what kept {ranks(behind)}: {_KEPT}."
+        fix = f"see what kept {ranks(behind)}: {_DELAYS}."
     return _Verdict(said, fix)
 
 
-def _is_in_default_group(standing: Standing, heard: Standings) -> bool:
-    if standing.group:
-        return standing.group == DEFAULT_GROUP
-    # The line that names the group is missing, but the default group stops at this very call.
-    counts = [s.default_counts for s in (standing, *heard.values()) if s.default_counts]
-    return any(completed + 1 == standing.number for _, completed in counts)
+def _is_in_default_group(state: WatchdogState, notified: WatchdogStates) -> bool:
+    if state.group:
+        return state.group == _DEFAULT_GROUP
+    # No line names the group. Assume the default group if some rank's next call to complete in the
+    # default group has the number of the call that timed out.
+    counts = [s.default_counts for s in (state, *notified.values()) if s.default_counts]
+    return any(completed + 1 == state.number for _, completed in counts)
 
 
-def _when_all_agree(failed: Standings) -> str:
+def _when_all_agree(failed: WatchdogStates) -> str:
     last = "suspect a GPU or the network, or two unrelated calls that look alike."
-    if any(standing.group_size == len(failed) for standing in failed.values()):
+    if any(state.group_size == len(failed) for state in failed.values()):
         return f"the whole group made a call of this kind, so {last}"
     return f"look for a rank that is not in this log: slow, gone or finished. Failing that, {last}"
 
 
-def _why(standings: Standings, has_silent: bool) -> str:
+def _why(states: WatchdogStates, has_silent: bool) -> str:
     why = ["A rank that times out has waited for the others, and need not be the one at fault."]
-    if not any(standing.frames for standing in standings.values()):
+    if not any(state.frames for state in states.values()):
         why.append("This log has no stack of the call, so it cannot tell which line made it.")
     if has_silent:
         why.append(
             "A rank without a watchdog line may be slow, dead, finished, outside the group, or "
             "only ended or cut from the text before its own watchdog spoke."
         )
-    if any(s.failed_at and not s.is_global for s in standings.values()):
+    if any(s.failed_at and not s.is_global for s in states.values()):
         why.append("Its ranks are places in a group, and global ones only in the default group.")
     return " ".join([*why, "Higher ranks may exist that the log never names."])
 
 
-def _sites(standings: Standings, silent: list[int]) -> list[Site]:
-    rows = group_by(standings, lambda rank: (*_row(standings[rank]), standings[rank].frames))
+def _sites(states: WatchdogStates, silent: list[int]) -> list[Site]:
+    rows = group_by(states, lambda rank: (*_row(states[rank]), states[rank].frames))
     sites = [
         Site(members, op or None, list(frames), what, detail)
         for (op, what, detail, frames), members in rows.items()
     ]
-    sites.sort(key=lambda site: len(site.ranks))  # the odd ones first
+    # Smaller sets come first, since they are the outliers.
+    sites.sort(key=lambda site: len(site.ranks))
     return [Site(silent, None, [], "no watchdog line"), *sites] if silent else sites
 
 
-def _row(standing: Standing) -> tuple[str, str, str]:
+def _row(state: WatchdogState) -> tuple[str, str, str]:
     parts = [
-        f"group {standing.group}" if standing.group not in ("", DEFAULT_GROUP) else "",
-        "" if standing.number is None else f"call {standing.number}",
-        "" if standing.size is None else plural(standing.size, "element"),
+        f"group {state.group}" if state.group not in ("", _DEFAULT_GROUP) else "",
+        "" if state.number is None else f"call {state.number}",
+        "" if state.size is None else plural(state.size, "element"),
     ]
-    if standing.counts:
-        parts.append("queued {} and completed {}".format(*standing.counts))
-    elif standing.default_counts:
-        parts.append("default group: queued {} and completed {}".format(*standing.default_counts))
-    what = "timed out" if standing.failed_at else "heard of a timeout"
-    what += f" in {standing.op}" if standing.op else ""
-    return standing.op, what, ", ".join(filter(None, parts))
+    if state.counts:
+        parts.append("queued {} and completed {}".format(*state.counts))
+    elif state.default_counts:
+        parts.append("default group: queued {} and completed {}".format(*state.default_counts))
+    what = "timed out" if state.failed_at else "heard of a timeout"
+    what += f" in {state.op}" if state.op else ""
+    return state.op, what, ", ".join(filter(None, parts))

@@ -1,9 +1,17 @@
-"""What a rank writes down: one JSON line an event, in a file of its own.
+"""The events that a rank records. Each rank appends them to its own file, one JSON line each.
 
-A rank describes each distinct call once (`Define`). After that, making the call costs two
-short lines (`Begin`, `Done`). Calls are numbered by the order of their `Begin` lines.
+Here "call" always means a communication call, such as all_reduce or send. A training loop makes the
+same few calls many times, so each distinct call is described only once:
 
-Who made a call. Rules go by `Call.origin` and `Call.via`, and `Call.name` is made from them.
+    Define(id=0, call=Call(op="all_reduce", ...))
+    Begin(id=0, ...)    Done(...)       the rank's call with index 0
+    Begin(id=0, ...)    Done(...)       the rank's call with index 1
+
+Many other events have a field `calls`, which is how many calls the rank had made by then. That
+field places the event between two calls.
+
+Events are stored as arrays, tagged with the class name. Renaming a class or reordering its fields
+would make existing recordings unreadable.
 """
 
 import hashlib
@@ -34,7 +42,7 @@ class Block(Struct, frozen=True, array_like=True):
 
     kind: Literal["loop", "branch"]
     line: int
-    arm: int = 0
+    arm: int = 0  # which arm of the branch, such as the `if` or the `else`
     is_lone: bool = False  # an `if` without an `else`
 
 
@@ -51,10 +59,10 @@ class Error(Struct, frozen=True):
 
 Origin = Literal[
     "user",  # The user's line called torch.distributed itself.
-    "library",  # It called a library, such as torchmetrics, which did.
+    "library",  # The user's line called a library, such as torchmetrics, which made the call.
     "ddp-constructor",
     "ddp-forward",
-    "gradients",  # DDP, or a hook, in backward()
+    "gradients",  # DDP or a gradient hook made the call during backward().
     "join",
     "fsdp",
     "pipeline",
@@ -62,30 +70,36 @@ Origin = Literal[
 
 
 class Call(Struct, frozen=True, omit_defaults=True):
-    """All that we know of a call, except when it was made. Ranks are global ranks."""
+    """Everything about a communication call except its time. All ranks here are global ranks."""
 
     op: str  # "all_reduce"
     group: str
-    name: str = ""  # "gradient all_reduce in backward()". Only for display.
+    # Such as "gradient all_reduce in backward()". This is only for display: code that needs to know
+    # who made the call uses `origin` and `via`.
+    name: str = ""
     stack: Stack = ()
-    blocks: tuple[tuple[Block, ...], ...] = ()  # for each frame, outermost block first
+    # For each frame of the stack, the loops and branches around the call, outermost first.
+    blocks: tuple[tuple[Block, ...], ...] = ()
     dtype: str = ""
     shape: tuple[int, ...] = ()
     peer: int | None = None  # the root, or the other end of a send or receive
     reduce: str = ""
     tag: int = 0
-    sends: tuple[int, ...] = ()  # elements for each member, where the shape does not say
-    expects: tuple[int, ...] = ()  # elements from each member, likewise
-    handling: Error | None = None  # the exception that was propagating
-    continues: bool = False  # not the first call of this pass through the user's line
-    bounded: bool = False  # it has a timeout of its own, which the program may handle
-    refused: bool = False  # torch rejected the arguments, so no peer saw the call
-    needs_wait: bool = False  # the user's own line was given the handle
-    has_gaps: bool = False  # it works in place, on a strided view such as a column
+    # The number of elements sent to each rank of the group, if `shape` does not determine that.
+    sends: tuple[int, ...] = ()
+    expects: tuple[int, ...] = ()  # the same for the elements expected from each rank
+    handling: Error | None = None  # the exception that the rank was handling when it made the call
+    continues: bool = False  # This execution of the user's line has already made an earlier call.
+    # The call has a timeout that the program set, and may be prepared to catch.
+    bounded: bool = False
+    refused: bool = False  # torch rejected the arguments, so no peer saw the call.
+    # The call is asynchronous, and its handle was returned to the user's code.
+    needs_wait: bool = False
+    has_gaps: bool = False  # The call works in place on a view that skips memory, such as a column.
     origin: Origin = "user"
     via: str = ""  # the function that the user's line called: "all_gather_object", "backward"
-    in_layer: bool = False  # a module's forward() is running
-    in_thread: bool = False  # not made by the main thread
+    in_layer: bool = False  # The call was made inside a module's forward().
+    in_thread: bool = False  # The call was made by a thread other than the main thread.
 
     @property
     def numel(self) -> int:
@@ -101,7 +115,7 @@ class Call(Struct, frozen=True, omit_defaults=True):
 
     @property
     def is_ddps(self) -> bool:
-        """DDP made it in its constructor, forward() or join(), and not to average gradients."""
+        """Whether DDP made the call in its constructor, forward() or join()."""
         return self.origin in ("ddp-constructor", "ddp-forward", "join")
 
     @property
@@ -119,7 +133,7 @@ class Header(_Event):
     format: int
     rank: int
     world_size: int
-    attempt: str  # the same for the ranks that ran together
+    attempt: str  # identifies one start of the job, and is the same on all ranks
     restart: int
     time: float
 
@@ -131,6 +145,8 @@ class Started(_Event):
 
 
 class Group(_Event):
+    """A process group, with its members as global ranks."""
+
     name: str
     ranks: tuple[int, ...]
     parent: str = ""  # the group whose ranks must all take part in creating this one
@@ -138,18 +154,20 @@ class Group(_Event):
 
 
 class Closed(_Event):
-    """The rank has destroyed its end of a group."""
+    """The rank has destroyed a process group."""
 
     group: str
 
 
 class Define(_Event):
+    """Describes a distinct call. Later `Begin` events refer to the call by `id`."""
+
     id: int
     call: Call
 
 
 class Begin(_Event):
-    """Written before the call starts, so that it survives a rank that never comes back."""
+    """Written before a call starts, so that there is a record even if the call never returns."""
 
     id: int
     time: float
@@ -167,12 +185,12 @@ class Wait(_Event):
 
 
 class Done(_Event):
-    """The thread's wait is over."""
+    """The thread's blocking call, or its wait for asynchronous calls, has returned or raised."""
 
     time: float
     thread: int
     failed: bool = False
-    source: int | None = None  # who sent, for a receive from any rank
+    source: int | None = None  # the rank that sent the message, for a receive from any rank
 
 
 class Claimed(_Event):
@@ -189,25 +207,30 @@ class Refused(_Event):
 
 
 class Threads(_Event):
-    """The living threads, beside the main one, that may yet make a call."""
+    """The other threads that are alive in the rank. Any of them might still make a call."""
 
-    helpers: tuple[int, ...]
+    helpers: tuple[int, ...]  # the threads that are not daemons
     daemons: tuple[int, ...]
 
 
 class Raised(_Event):
+    """An uncaught exception has ended the rank's program."""
+
     time: float
     error: Error
 
 
 class Finished(_Event):
-    """The program is over, its threads and atexit handlers too."""
+    """The program has ended, including its threads and its atexit handlers."""
 
     time: float
 
 
 class Names(_Event):
-    """The short strings in loop variables, keys and parameters of the frames that made a call."""
+    """The short strings that were in loop variables, keys and arguments when a call was made.
+
+    They reveal that rank 0 is reducing "loss" while rank 1 is reducing "accuracy" on the same line.
+    """
 
     call: int
     values: dict[str, str]  # by "function:variable"
@@ -220,46 +243,51 @@ class Model(_Event):
 
 
 class Step(_Event):
-    """Checksums of a DDP model after an optimizer step. Only some steps have one."""
+    """Checksums of a DDP model after an optimizer step. Only some steps are recorded like this."""
 
     time: float
-    calls: int  # how many the rank had made by then
+    calls: int  # how many calls the rank had made by then
     group: str
-    model: int  # counted within the group
-    number: int  # from 1
-    place: int  # how many steps before it, with none of the group's collectives in between
+    model: int  # which of the process group's DDP models this is
+    number: int  # the step's number, from 1
+    place: int  # how many earlier steps the model has taken since the group's last collective
     stack: Stack
-    parameters: dict[str, int]
-    settings: int  # the optimizer's, such as the learning rate
-    forwards: int  # through the wrapper and with gradients, since the last step
-    synced: int  # those of them that were not under no_sync()
-    forward: Stack
-    batch: int | None  # None if the inputs are constant, or of a type that we cannot read
-    gradient: int | None  # this rank's own, before it was averaged
-    steps: int = 0  # of all the rank's optimizers so far, this one included
+    parameters: dict[str, int]  # a checksum for each parameter, by name
+    settings: int  # a checksum of the optimizer's settings, such as the learning rate
+    forwards: int  # forward passes through the DDP wrapper, with gradients, since the last step
+    synced: int  # how many of those forward passes were outside no_sync()
+    forward: Stack  # where the forward pass was called
+    # A checksum of the model's inputs. None if they are constant, or of a type that we cannot read.
+    batch: int | None
+    gradient: int | None  # a checksum of this rank's gradient, before DDP averaged it
+    steps: int = 0  # the steps that all of the rank's optimizers have taken, including this one
     strangers: tuple[str, ...] = ()  # parameters that the model did not have when it was wrapped
 
 
 class Fed(_Event):
-    """A batch goes into a model under FSDP. Only some steps have one."""
+    """A batch was passed to an FSDP model. Only some steps are recorded like this."""
 
     time: float
     calls: int
     steps: int  # optimizer steps so far
     forward: Stack
-    batch: int | None  # as in Step
+    batch: int | None  # a checksum of the inputs, like `Step.batch`
 
 
 class Unwrapped(_Event):
-    """Checksums of an optimizer's parameters outside DDP: before its first step, and after some."""
+    """Checksums of the parameters that an optimizer trains, but that are in no DDP model.
+
+    They are recorded before the optimizer's first step, and after some of its steps.
+    """
 
     time: float
     calls: int
-    steps: int  # of all the rank's optimizers so far
+    steps: int  # the steps that all of the rank's optimizers have taken
     optimizer: int
-    number: int  # of this optimizer's steps so far
+    number: int  # the steps that this optimizer has taken
     stack: Stack
-    shapes: tuple[tuple[int, ...], ...]  # only before the first step
+    # The parameters' shapes, recorded only before the first step.
+    shapes: tuple[tuple[int, ...], ...]
     parameters: tuple[int, ...]
     settings: int
     rows: tuple[int, ...]  # a checksum for each of the batch's first samples, if they were read
@@ -272,14 +300,16 @@ class Did(_Event):
     """The rank has loaded a batch, run a DDP model or a backward pass, or stepped an optimizer."""
 
     what: Activity
-    calls: int  # how many it had made by then
-    seconds: float = 0.0  # without those in which it waited for other ranks
-    optimizer: int = 0  # counted in the order of their first steps
+    calls: int  # how many calls the rank had made by then
+    seconds: float = 0.0  # the duration, without any time spent waiting for other ranks
+    # Which optimizer stepped. They are numbered in the order of their first steps.
+    optimizer: int = 0
 
 
-# The user's lines that the main thread ran. A stretch holds those between two calls. A positive
-# entry is a line number. The others say that a function was LEFT, that a line RAISED, that lines
-# went UNSEEN, or, as ENTERED - n, that the function of the n-th `Code` was entered.
+# The next four events record which of the user's lines the main thread ran. A `Stretch` lists the
+# lines between two calls. A positive entry is a line number. LEFT means that a function returned,
+# RAISED that a line raised, and UNSEEN that some lines were not recorded. The entry ENTERED - n
+# means that the function described by the n-th `Code` event was entered.
 LEFT, RAISED, UNSEEN, ENTERED = 0, -1, -2, -3
 
 
@@ -295,83 +325,92 @@ class Code(_Event):
 
 
 class Stretch(_Event):
+    """A distinct sequence of lines. It is written once, however often the rank runs it."""
+
     entries: list[int]
 
 
 class Ran(_Event):
-    stretch: int  # the n-th that was written
-    calls: int  # how many the rank had made before it
+    """The rank has run the lines of one `Stretch`."""
+
+    stretch: int  # the index of the `Stretch` among those that the rank has written
+    calls: int  # how many calls the rank had made before these lines
 
 
 class Pass(_Event):
-    """A DistributedSampler starts to give out indices."""
+    """A loop over a DistributedSampler has started. This is usually the start of an epoch."""
 
     time: float
     calls: int
     steps: int  # optimizer steps so far
     stack: Stack
-    sampler: str  # the same for the same length and seed, while no new model is made
-    length: int  # of the dataset
+    # Identifies the sampler. Samplers with the same length and seed count as one, until a new model
+    # is created.
+    sampler: str
+    length: int  # the length of the dataset
     epoch: int
     order: int | None  # a checksum of the indices, if they are shuffled
     repeats: tuple[int, ...]  # the indices that this rank got as padding
-    is_prefetched: bool  # by workers, so the loop ends some time after the sampler
+    is_prefetched: bool  # DataLoader workers read ahead, so the sampler ends before the loop does.
     shard: int = 0
     shards: int = 0  # Files of format 1 lack the fields from `shard` on.
-    seed: int = 0  # a checksum
+    seed: int = 0  # a checksum of the sampler's seed
     whole: int = 0  # the length of the dataset behind any Subsets
-    # Of about 256 evenly spread samples of the whole, those in the dataset, and in this shard:
+    # We follow about 256 evenly spread samples of the whole dataset. `pool` holds those that are in
+    # the sampler's dataset, which may be a Subset.
     pool: tuple[int, ...] = ()
-    taken: tuple[int, ...] = ()  # without padding
-    subset_at: Stack = ()
+    taken: tuple[int, ...] = ()  # the followed samples that this rank got, without padding
+    subset_at: Stack = ()  # where the Subset was created
 
 
 class PassEnd(_Event):
-    number: int  # of the Pass, from 0
+    """A DistributedSampler has given out its last index."""
+
+    number: int  # the index of the matching `Pass` event, from 0
     calls: int
     steps: int
     without_grad: bool
-    backwards: int = 0  # passes since it began
+    backwards: int = 0  # the backward passes since the `Pass` began
 
 
 class Counted(_Event):
-    """A sum over the ranks came to the dataset's true length, so padding was allowed for."""
+    """A sum over the ranks equalled the dataset's length, so the program did not count padding."""
 
     call: int
 
 
 class Lost(_Event):
-    """A hook could not be installed, or an observer raised and was switched off."""
+    """ddplab could not record something, because one of its hooks or observers failed."""
 
     what: str
     reason: str
-    missed_calls: bool = False  # so the ranks' calls cannot be paired up
+    missed_calls: bool = False  # If calls were missed, the ranks' calls cannot be matched by order.
 
 
 class Injected(_Event):
     """The rank is about to be delayed or killed, on purpose."""
 
-    calls: int  # how many it had made by then
-    number: int  # of the call that is due, as a fault counts them
+    calls: int  # how many calls the rank had made by then
+    number: int  # the number of the next call, counted as in `Delay.at`
     op: str
     stack: Stack
     seconds: float | None  # None for a kill
 
 
 class Pretended(_Event):
-    """The rank has pretend GPUs."""
+    """The rank runs on simulated GPUs."""
 
 
 Misuse = Literal["nccl", "mixture", "two GPUs", "indices", "lengths", "generator", "numpy", "model"]
 
 
 class Misplaced(_Event):
-    """A rank with pretend GPUs has failed because a tensor was on the wrong device."""
+    """A rank on simulated GPUs has failed because a tensor was on the wrong device."""
 
     how: Misuse
     op: str
     stack: Stack
-    made: Stack  # where the tensor came to be on the CPU
+    made: Stack  # the line that created the tensor on the CPU, or moved it there
 
 
 Fact = (Names | Model | Step | Fed | Unwrapped | Pass | PassEnd | Counted) | (
@@ -386,7 +425,7 @@ Event = (
 
 
 def hashed(text: str) -> str:
-    """What a file holds in place of a variable's string."""
+    """Hash a variable's string, so that files which users share do not reveal their data."""
     return "#" + hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
 
 
@@ -396,7 +435,7 @@ _OLD_NAME = re.compile(r"(?P<purpose>.*?) ?\(?\w+\)? in (?P<where>.+)")
 
 
 def name_of(op: str, origin: Origin, via: str) -> str:
-    """What a reader calls it: "all_gather_object", "gradient all_reduce in backward()"."""
+    """The name that reports give a call, such as "gradient all_reduce in backward()"."""
     if origin == "user":
         return via or op
     if origin == "gradients":
@@ -410,7 +449,7 @@ def name_of(op: str, origin: Origin, via: str) -> str:
 
 
 def with_origin(call: Call) -> Call:
-    """A call of format 1 has only a name. Read its origin back from that."""
+    """Fill in `origin` and `via` from the call's name. Files of format 1 stored only the name."""
     parts = _OLD_NAME.fullmatch(call.name)
     if parts is None:
         return replace(call, via=call.name)

@@ -1,4 +1,4 @@
-"""What an experiment does to a run on purpose: a late rank, a dead rank, a slow link."""
+"""The faults that a user can inject into a run: a late rank, a killed rank, or a slow link."""
 
 import math
 import numbers

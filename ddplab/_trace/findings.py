@@ -1,6 +1,7 @@
-"""What the diagnosis concludes. The field names are those of the JSON report.
+"""The results of a diagnosis, and of a comparison with one process.
 
-What came of comparing a run with one process.
+A `Finding` describes one bug. The field names here are the keys of the JSON report and of saved
+runs, so they cannot be renamed.
 """
 
 from typing import Literal
@@ -12,49 +13,61 @@ from ddplab._trace.events import Frame
 Status = Literal["ok", "failed", "hung", "timeout", "unknown"]
 Stage = Literal["data", "gradient", "update", "buffers", "output"]
 
+# The kinds of finding that are also needed outside the rules. `_diagnose/rules` lists all kinds.
+KIND = "differs-from-one-process"
+KNOWN_ERROR = "known-error"
+RANK_FAILED = "rank-failed"
+WRONG_DEVICE = "wrong-device"
+
 
 class Site(Struct, frozen=True):
-    """Some ranks, and a place in the program."""
+    """One row of the table under a finding: some ranks, and what they did at one line."""
 
     ranks: list[int]
-    op: str | None  # None where the place is no communication call
+    op: str | None  # None if the line is not a communication call
     stack: list[Frame]
     what: str = ""  # "waits in all_gather"
     detail: str = ""  # "float32[4]"
 
 
 class Parted(Struct, frozen=True):
-    """The line at which the ranks went different ways."""
+    """The line at which the ranks took different paths."""
 
     file: str
     line: int
-    ranks: list[int]  # those that took the branch, went round the loop again, or raised
-    step: int | None  # from 1: of the training loop, or else of the loop around the line
+    ranks: list[int]  # the ranks that took the branch, began another iteration, or raised
+    # The training step, from 1. Outside a training loop, the iteration of the enclosing loop.
+    step: int | None
 
 
-# "later": the rank passed the line by, and is there now. "awaited": it made an asynchronous call
-# on the line, and now waits for its handle, perhaps on another line.
-Mark = Literal["", "ran", "here", "later", "awaited"]
+# What an excerpt says about one line, for one set of ranks.
+Mark = Literal[
+    "",
+    "ran",  # The ranks ran the line.
+    "here",  # The ranks are on the line now.
+    "later",  # The ranks skipped the line, and have reached it in a later iteration.
+    "awaited",  # The ranks made an asynchronous call on the line, and now wait for its handle.
+]
 
 
 class Quoted(Struct, frozen=True):
     line: int
     source: str
-    marks: list[Mark]  # one for each of the excerpt's sides
+    marks: list[Mark]  # one mark for each set of ranks in `Excerpt.sides`
 
 
 class Excerpt(Struct, frozen=True):
-    """The source around `Parted`: what each set of ranks ran from there, and where it is now."""
+    """The source from the line where the ranks took different paths, with what each rank ran."""
 
-    sides: list[list[int]]
+    sides: list[list[int]]  # the sets of ranks that ran the same lines
     lines: list[Quoted]
 
 
 class Onset(Struct, frozen=True):
-    """Where in a run a silent finding was first seen."""
+    """The moment at which a bug that neither hangs nor raises was first seen."""
 
     rank: int
-    calls: int  # how many that rank had made by then
+    calls: int  # how many calls that rank had made by then
     step: int | None = None  # the training step, from 1, if the finding is about one
 
 
@@ -70,25 +83,28 @@ class Finding(Struct, frozen=True):
     excerpt: Excerpt | None = None
     onset: Onset | None = None
     cycle: list[int] = []  # Each of these ranks waits for the next, and the last for the first.
-    is_replayed: bool = False  # The cycle is in the order of the calls. No rank was seen to wait.
-    stage: Stage | None = None  # at which a comparison's runs first differ
-    step: int | None = None  # and the step, from 1
+    # True if the cycle was found by replaying the calls, and no rank was actually seen to block.
+    is_replayed: bool = False
+    stage: Stage | None = None  # in a comparison with one process, the first stage that differs
+    step: int | None = None  # the training step of that difference, from 1
 
 
 Verdict = Literal["agrees", "differs", "inconclusive"]
-KIND = "differs-from-one-process"  # of the finding
 
 
 class Point(Struct, frozen=True, array_like=True):
+    """The gradients of one training step, in a comparison with one process."""
+
     step: int
-    theirs: float  # the gradient's norm on the ranks
-    ours: float  # and on one process
-    gap: float  # the norm of their difference, relative to the gradient's
-    is_skipped: bool = False  # padded or short, and so not comparable
+    theirs: float  # the norm of the gradient in the distributed run
+    ours: float  # the norm of the gradient in the one-process run
+    # The norm of the difference between the two gradients, relative to the gradient's norm.
+    gap: float
+    is_skipped: bool = False  # The batch was padded or short, so the step cannot be compared.
 
 
 class Comparison(Struct, frozen=True):
     verdict: Verdict
     reason: str = ""  # why it is inconclusive
     points: list[Point] = []  # A long run keeps only the worst step of each range of steps.
-    rounding: float = 0.0  # the largest gap that is put down to rounding error
+    rounding: float = 0.0  # the largest `Point.gap` that counts as rounding error

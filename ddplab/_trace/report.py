@@ -1,4 +1,4 @@
-"""All that is known of a run that is over. `show` presents it, and `files` saves it."""
+"""Everything that is known about a finished run. `_display` shows it, and `files` saves it."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,11 +10,11 @@ from ddplab._trace.trace import Trace
 
 
 class Shown(Struct):
-    """A display of a rank's, or the value that ends a cell on some ranks."""
+    """A figure or other object that ranks displayed, or the value of a cell's last expression."""
 
     ranks: list[int]
-    at: int | None  # its place in the rank's output. None for a value.
-    data: dict[str, Any]  # its forms, by MIME type
+    at: int | None  # where it appears in the rank's printed output. None for a cell's value.
+    data: dict[str, Any]  # its representations, by MIME type
 
 
 @dataclass
@@ -24,10 +24,10 @@ class Report:
     outputs: list[str]
     trace: Trace
     checked: str = ""  # "2 ranks, 1 DDP model, 40 steps; replicas compared at 20 of them"
-    notes: list[str] = field(default_factory=list)  # worth knowing, but no findings
+    notes: list[str] = field(default_factory=list)  # remarks that are not bugs
     shown: list[Shown] = field(default_factory=list)
     comparison: Comparison | None = None
-    doubt: str = ""  # why a script's run proves nothing, even if it ended well
+    doubt: str = ""  # why the run proves nothing even if it succeeded, as when no rank communicated
 
     @property
     def is_clean(self) -> bool:
@@ -41,9 +41,9 @@ class Report:
 
     @property
     def is_about_a_comparison(self) -> bool:
-        """The ranks' own run was clean, so its timeline is beside the point."""
-        are_ours = all(finding.stage for finding in self.findings)
-        return self.comparison is not None and self.status == "ok" and are_ours
+        """Whether the run succeeded, and any findings come from the comparison with one process."""
+        are_from_comparison = all(finding.stage for finding in self.findings)
+        return self.comparison is not None and self.status == "ok" and are_from_comparison
 
     @property
     def needs_timeline(self) -> bool:

@@ -1,4 +1,21 @@
-"""The state that events add up to. A call costs 24 bytes, so that millions of them fit."""
+"""The trace of a run: what every rank did, built up from the ranks' events.
+
+A "call" is a communication call, such as all_reduce or send. Three numbers refer to a call:
+
+- Its index counts the calls of one rank, from 0.
+- Its id points into `Trace.calls`, which describes each distinct call only once.
+- Its position counts one rank's calls within a `Stream`, such as one process group's collectives.
+  Calls with the same position in the same stream are matched with each other.
+
+For example:
+
+    rank 0:  send (index 0)   all_reduce (index 1, position 0)
+    rank 1:                   all_reduce (index 0, position 0)   recv (index 1)
+
+The two all_reduce calls have different indices, but the same position, so they are matched.
+
+Calls are stored in arrays of numbers, at 24 bytes a call, so that millions of them fit in memory.
+"""
 
 import bisect
 import math
@@ -25,7 +42,15 @@ Cutoff = Literal["timeout", "deadline", "interrupt"]
 
 
 class Stream(NamedTuple):
-    """Calls that pair up by order: the n-th of each member meets the n-th of the others."""
+    """A series of calls that are matched by order: the n-th calls of all ranks go together.
+
+    This has nothing to do with CUDA streams. There are four kinds:
+
+    - "collectives": the collectives of one process group.
+    - "creations": the calls of new_group, which all ranks of the parent group must make.
+    - "messages": the sends and receives from `source` to `target`, with one tag.
+    - "any-source": the receives of `target` that name no source, and have not got a message yet.
+    """
 
     kind: Literal["collectives", "creations", "messages", "any-source"]
     group: str
@@ -35,35 +60,44 @@ class Stream(NamedTuple):
 
 
 class Waiting(Struct, frozen=True, gc=False):
+    """A thread is blocked until the calls with these indices complete."""
+
     calls: tuple[int, ...]
     since: float
-    bounded: bool = False
+    bounded: bool = False  # The wait has a timeout that the program set.
 
 
 class Rank(Struct):
     """One rank's history. The four arrays have an entry for each call, in order."""
 
-    ids: Ints = field(default_factory=lambda: array("I"))  # into Trace.calls
+    ids: Ints = field(default_factory=lambda: array("I"))  # indices into Trace.calls
     began: Floats = field(default_factory=lambda: array("d"))  # seconds since the epoch
-    waited: Floats = field(default_factory=lambda: array("f"))  # after `began`; NaN: never
-    ended: Floats = field(default_factory=lambda: array("f"))  # likewise
-    waits: dict[int, Waiting] = {}  # by thread
-    broken: Waiting | None = None  # the main thread's wait that raised, unless it has carried on
-    helpers: tuple[int, ...] = ()
+    # Seconds from `began` until the rank started to wait for the call. NaN if it never waited.
+    waited: Floats = field(default_factory=lambda: array("f"))
+    # Seconds from `began` until that wait ended. NaN if it has not ended.
+    ended: Floats = field(default_factory=lambda: array("f"))
+    waits: dict[int, Waiting] = {}  # the current wait of each blocked thread
+    # The main thread's wait that ended in an error. It is cleared if the rank goes on to another
+    # call.
+    broken: Waiting | None = None
+    helpers: tuple[int, ...] = ()  # the other living threads that are not daemons
     daemons: tuple[int, ...] = ()
     started: float | None = None
     error: Error | None = None
-    exit_code: int | None = None  # only of a process that went by itself; negative: a signal
+    # This is set only if the process exited without ddplab ending it. A negative code is a signal.
+    exit_code: int | None = None
     failed_at: float | None = None
     finished_at: float | None = None
-    stood: Stack = ()  # where it was when it crashed, or when the run was cut off
+    stood: Stack = ()  # the rank's stack when it crashed, or when the run was stopped
     facts: list[ev.Fact] = []
-    gave_up: set[int] = set()  # the calls whose last wait raised
-    closed: set[str] = set()  # the groups that it has destroyed
-    # For each `Did`, the activity's index in ACTIVITIES. A step adds its optimizer's number.
+    gave_up: set[int] = set()  # the indices of the calls whose last wait raised an error
+    closed: set[str] = set()  # the process groups that the rank has destroyed
+    # One entry for each `Did` event: the index of the activity in ACTIVITIES. For an optimizer
+    # step, the optimizer's number is added to that index.
     did: Ints = field(default_factory=lambda: array("I"))
-    did_after: Ints = field(default_factory=lambda: array("I"))  # this many calls
-    busy: dict[ev.Activity, float] = {}  # seconds in all
+    # For each entry of `did`, how many calls the rank had made by then.
+    did_after: Ints = field(default_factory=lambda: array("I"))
+    busy: dict[ev.Activity, float] = {}  # the total seconds spent in each activity
 
     @property
     def is_over(self) -> bool:
@@ -79,11 +113,11 @@ class Rank(Struct):
 
     @property
     def last_stack(self) -> Stack:
-        """Where the rank raised, or else where it stood when it crashed or was cut off."""
+        """The stack of the rank's exception, or else its stack when it crashed or was stopped."""
         return self.error.stack if self.error else self.stood
 
     def shift(self, seconds: float) -> None:
-        """Put the rank's clock forward."""
+        """Add `seconds` to the rank's timestamps, to align its clock with the other clocks."""
         self.began = array("d", (time + seconds for time in self.began))
         self.waits = {t: replace(w, since=w.since + seconds) for t, w in self.waits.items()}
         self.broken = self.broken and replace(self.broken, since=self.broken.since + seconds)
@@ -106,28 +140,35 @@ class Rank(Struct):
 
 
 class Lines(Struct):
-    """The user's lines that a rank ran. They are not saved: a finding quotes what it needs."""
+    """The user's lines that a rank ran. They are not saved, since findings quote the source."""
 
     codes: list[ev.Code] = []
-    stretches: list[Ints] = []
-    ran: Ints = field(default_factory=lambda: array("I"))  # into `stretches`
-    ran_after: Ints = field(default_factory=lambda: array("I"))  # this many calls
+    stretches: list[Ints] = []  # each distinct sequence of lines between two calls
+    # Indices into `stretches`, in the order in which the rank ran them.
+    ran: Ints = field(default_factory=lambda: array("I"))
+    # For each entry of `ran`, how many calls the rank had made before it.
+    ran_after: Ints = field(default_factory=lambda: array("I"))
 
 
 class Trace:
     def __init__(self, world_size: int) -> None:
         self.ranks = [Rank() for _ in range(world_size)]
         self.lines = [Lines() for _ in range(world_size)]
-        self.sources: dict[str, list[str]] = {}  # the files of those lines
-        self.misses_calls = False  # Some were not recorded, so the rest cannot be paired up.
-        self.calls: list[Call] = []  # distinct calls; equal calls share an id across ranks
+        self.sources: dict[str, list[str]] = {}  # the source code of the user's files, by path
+        # Some calls were not recorded, so calls cannot be matched by order.
+        self.misses_calls = False
+        # The distinct calls. Equal calls have the same id on all ranks.
+        self.calls: list[Call] = []
         self.groups: dict[str, Group] = {}
-        self.streams: dict[Stream, dict[int, Ints]] = {}  # each rank's call numbers
+        # For each stream, each rank's call indices.
+        self.streams: dict[Stream, dict[int, Ints]] = {}
         self.cutoff: Cutoff | None = None  # what ended the run early
-        self.limit: float | None = None  # the timeout or deadline that did, in seconds
+        self.limit: float | None = None  # the timeout or deadline that ended the run, in seconds
         self.stopped_at = 0.0
-        self.is_recording = False  # Nobody watched the processes, so some may be missing or dead.
-        self.faults: tuple[Fault, ...] = ()  # those that were asked for
+        # True if the trace was read from a job's files. ddplab did not watch those processes, so a
+        # rank may have died without leaving a sign.
+        self.is_recording = False
+        self.faults: tuple[Fault, ...] = ()  # the faults that the user asked to inject
         self.link: Link | None = None
         self._ids: dict[Call, int] = {}
         self._defined: list[dict[int, tuple[int, Call, list[Ints]]]] = [{} for _ in self.ranks]
@@ -141,6 +182,7 @@ class Trace:
         return self.groups[stream.group].ranks
 
     def sequence(self, stream: Stream, rank: int) -> Ints:
+        """The indices of the rank's calls in this stream, in order."""
         return self.streams.get(stream, {}).get(rank) or array("I")
 
     def locate(self, rank: int, index: int) -> tuple[Stream, int] | None:
@@ -148,10 +190,10 @@ class Trace:
         places = self._places(rank, index)
         return places[0] if places else None
 
-    def turn(self, rank: int, index: int) -> tuple[Stream, int] | None:
-        """For a call that makes a group, its place among the creations of the parent group.
+    def locate_creation(self, rank: int, index: int) -> tuple[Stream, int] | None:
+        """For a new_group call, return the parent group's "creations" stream and the position.
 
-        For a member of the new group, `locate` gives that group's collectives instead.
+        For a member of the new group, `locate` returns the new group's collectives instead.
         """
         for stream, position in self._places(rank, index):
             if stream.kind == "creations":
@@ -159,12 +201,12 @@ class Trace:
         return None
 
     def meeting(self, stream: Stream, position: int) -> dict[int, int]:
-        """The call number of each rank that has reached this position."""
+        """The calls that are matched at this position: a call index for each rank that has one."""
         sequences = sorted(self.streams[stream].items())
         return {rank: calls[position] for rank, calls in sequences if position < len(calls)}
 
     def add(self, rank: int, events: Sequence[ev.Event]) -> None:
-        """This loop sees every event of every rank, so its common cases stand inline."""
+        """Add a rank's new events. There can be millions, so common kinds are handled inline."""
         state, defined = self.ranks[rank], self._defined[rank]
         ids, began, waited, ended = state.ids, state.began, state.waited, state.ended
         waits, nan, Begin, Done = state.waits, math.nan, ev.Begin, ev.Done
@@ -178,7 +220,8 @@ class Trace:
                 for sequence in sequences:
                     sequence.append(count)
                 ids.append(call_id)
-                if event.blocking:  # Calls that start in a batch share one wait, and one Done.
+                # Calls that start together, as in batch_isend_irecv, share one wait and one `Done`.
+                if event.blocking:
                     batch = call.continues and waits.get(event.thread)
                     calls = (*batch.calls, count) if batch else (count,)
                     waits[event.thread] = Waiting(calls, event.time, call.bounded)
@@ -231,7 +274,9 @@ class Trace:
             case ev.Refused(index, thread):
                 state.waits.pop(thread, None)
                 state.ended[index] = 0.0
-                if state.failed_at is None:  # After a failure, an exit handler made the call.
+                # If the rank had already failed, this call came from an exit handler and is not the
+                # cause.
+                if state.failed_at is None:
                     state.broken = Waiting((index,), state.began[index])
                 self._amend(rank, index, refused=True)
             case ev.Claimed(index) if math.isnan(state.waited[index]):
@@ -260,8 +305,9 @@ class Trace:
             case ev.Raised(time, error):
                 state.error, state.failed_at = error, time
                 state.broken = state.waits.pop(ev.MAIN_THREAD, state.broken)
-                # If a refused call ended the rank, put it back into its stream, because a
-                # mismatch with the peers' calls may explain the error.
+                # A call that torch rejected is normally left out of its stream. If that error ended
+                # the rank, put the call back, because a mismatch with the peers' calls may explain
+                # the error.
                 for index in state.broken.calls if state.broken else ():
                     self._amend(rank, index, refused=False)
             case ev.Finished(time):
@@ -301,12 +347,13 @@ class Trace:
         if call.is_p2p:
             if call.peer is None:
                 return [Stream("any-source", call.group, target=rank, tag=call.tag)]
-            if not 0 <= call.peer < len(self.ranks):  # a recording of a job that named no rank
+            if not 0 <= call.peer < len(self.ranks):  # The program gave a peer that does not exist.
                 return []
             ends = (rank, call.peer) if call.op == "send" else (call.peer, rank)
             return [Stream("messages", call.group, *ends, call.tag)]
-        # Creating a group is the first collective of its members. It also takes a turn among
-        # the creations of the parent group, because torch names groups by counting them.
+        # Creating a group counts as the first collective of its members. The call also belongs to
+        # the parent group's "creations", because torch names groups by counting them, so all ranks
+        # must create groups in the same order.
         group = self.groups[call.group]
         streams = [Stream("collectives", call.group)] if rank in group.ranks else []
         if call.creates_group and group.parent:

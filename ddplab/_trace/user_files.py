@@ -1,4 +1,8 @@
-"""Which files are the user's own. Reports blame and quote only those."""
+"""Tells the user's own files from those of libraries.
+
+A report should point at `loss.backward()` in train.py, and not at the line deep inside torch that
+made the all_reduce. So stacks keep only the frames that are in the user's files.
+"""
 
 import contextlib
 import csv
@@ -14,7 +18,8 @@ from ddplab._trace.errors import InputError
 PACKAGE = str(Path(__file__).parent.parent) + os.sep
 _OUR_STANDARD = sysconfig.get_path("stdlib") + os.sep
 
-# The paths in a dump or a traceback may be those of another machine, so we go by their form.
+# A path in a dump or a traceback may come from another machine, so we recognise libraries by what
+# their paths look like.
 _INSTALLED = re.compile(r"(?:site|dist)-packages[/\\](\w*)")
 _STANDARD = re.compile(r"/lib(64)?/python\d|\\Lib\\|^<frozen |^<string>")
 _MADE_BY_TORCH = re.compile(r"^<eval_with_key>|[/\\]torchinductor_|^\?|\.(so[.\d]*|cpp|h)$")
@@ -22,9 +27,10 @@ _ENGINE = re.compile(r"[/\\]ddplab[/\\]_")
 
 
 def is_user_file(file: str, own: tuple[str, ...] = (), libraries: tuple[str, ...] = ()) -> bool:
-    """Paths in `own` are the user's even if installed. Those in `libraries` are not."""
-    twins = PACKAGE + "broken" + os.sep  # They stand for the user's program.
-    return file.startswith((*own, twins)) or not (file.startswith(libraries) or library_of(file))
+    """Paths in `own` count as the user's even if installed. Paths in `libraries` do not."""
+    # The examples in `ddplab.broken` play the part of the user's code, so reports may blame them.
+    examples = PACKAGE + "broken" + os.sep
+    return file.startswith((*own, examples)) or not (file.startswith(libraries) or library_of(file))
 
 
 @functools.cache
@@ -64,7 +70,7 @@ def _installed_in(folder: Path) -> frozenset[str]:
 
 
 def library_paths(paths: Iterable[str | os.PathLike[str]]) -> tuple[str, ...]:
-    """What the user has named as libraries, in the form that `is_user_file` takes."""
+    """Convert the user's list of libraries to the path prefixes that `is_user_file` takes."""
     found = []
     for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
         if not os.path.exists(path):

@@ -1,4 +1,4 @@
-"""English for ranks, counts, places and arguments, shared by findings and pictures."""
+"""Puts ranks, counts, lines and arguments into English, for reports and figures."""
 
 import itertools
 import os
@@ -13,7 +13,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 def group_by(members: Iterable[int], key: Callable[[int], Key]) -> dict[Key, list[int]]:
-    """Ranks that have something in common, so that a sentence can name them together."""
+    """Group ranks by `key`, so that a sentence can name the ranks of one group together."""
     groups: dict[Key, list[int]] = {}
     for rank in sorted(members):
         groups.setdefault(key(rank), []).append(rank)
@@ -21,7 +21,7 @@ def group_by(members: Iterable[int], key: Callable[[int], Key]) -> dict[Key, lis
 
 
 def cut_short(message: str, most: int = 300) -> str:
-    """An error's message for a headline. A long one ends after a whole word, with dots."""
+    """Shorten an error message for a headline. A long message is cut after a whole word."""
     if len(message) <= most:
         return message
     return f"{message[:most].rsplit(' ', 1)[0]} ..."
@@ -32,13 +32,13 @@ def listing(parts: Sequence[str]) -> str:
 
 
 def first_few(parts: Sequence[str], most: int) -> str:
-    """ "a, b and 3 more"."""
+    """List at most `most` parts, as in "a, b and 3 more"."""
     rest = [f"{len(parts) - most:,} more"] if len(parts) > most else []
     return listing([*parts[:most], *rest])
 
 
 def ranks(members: Iterable[int], *, short: bool = False) -> str:
-    """ "rank 0", "ranks 1 and 2", "ranks 0 and 4-31"; if short, "ranks 1, 2"."""
+    """Return "rank 0", "ranks 1 and 2" or "ranks 0 and 4-31". With `short`, "ranks 1, 2"."""
     ordered = sorted(members)
     parts: list[str] = []
     for _, pairs in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
@@ -79,7 +79,7 @@ def place(frame: Frame, *, with_file: bool = False) -> str:
 
 
 def file_of(frame: Frame) -> str:
-    if is_cell(frame.file):  # Its number changes each time that it is run.
+    if is_cell(frame.file):  # A cell's number changes each time that it is run, so do not show it.
         return "the cell" if frame.function == "<module>" else f"{frame.function}()"
     return os.path.basename(frame.file)
 
@@ -96,7 +96,7 @@ def operation(name: str) -> str:
 
 
 def partner(call: Call) -> str:
-    """The operation that answers a send or a receive."""
+    """The operation that matches a send or a receive: "recv" for a send, and "send" for a recv."""
     return "send" if call.op == "recv" else "recv"
 
 
@@ -105,7 +105,7 @@ def tensor(call: Call) -> str:
 
 
 def arguments(trace: Trace, call: Call) -> str:
-    """ "float32[4], MAX, root 0": what the call was given, without the defaults."""
+    """Describe a call's arguments, as in "float32[4], MAX, root 0". Defaults are left out."""
     parts = [tensor(call), call.reduce if call.reduce != "SUM" else ""]
     if call.is_p2p:
         peer = "any rank" if call.peer is None else f"rank {call.peer}"
@@ -120,7 +120,7 @@ def arguments(trace: Trace, call: Call) -> str:
 
 
 def failure(state: Rank) -> str:
-    """ "raised KeyError", "was killed by SIGKILL" or "exited with status 3"."""
+    """Say how a rank failed, as in "raised KeyError" or "was killed by SIGKILL"."""
     if state.error:
         if state.error.type == "SystemExit":
             return f"exited with status {exit_status(state.error.message) or 1}"
@@ -132,7 +132,7 @@ def failure(state: Rank) -> str:
 
 
 def exit_status(given: str) -> int | None:
-    """What a shell sees after `sys.exit(given)`. None for a message, which Python prints."""
+    """The exit status after `sys.exit(given)`, or None if `given` is a message and not a number."""
     return int(given) % 256 if given.removeprefix("-").isdecimal() else None
 
 
@@ -143,7 +143,7 @@ def seconds(value: float) -> str:
 
 
 def size(count: float) -> str:
-    """Of bytes: "512 B", "20 MB"."""
+    """Format a number of bytes, as in "512 B" or "20 MB"."""
     for unit in ("B", "kB", "MB"):
         if count < 999.5:
             return f"{count:.3g} {unit}"

@@ -94,6 +94,7 @@ def test_replicas_are_lined_up_whatever_a_rank_does_between_two_optimizers():
 
 
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
-def test_each_kind_has_its_file_and_its_lesson(kind):
-    assert kind.__name__.rpartition(".")[2] == kind.NAME.replace("-", "_")
-    assert list(ROOT.glob(f"notebooks/{kind.LESSON}_*.ipynb"))
+def test_each_kind_has_its_rule_and_its_lesson(kind):
+    if kind.name not in ("known-error", "differs-from-one-process"):  # One trace cannot show these.
+        assert kind.rule.__name__ == kind.name.replace("-", "_")
+    assert list(ROOT.glob(f"notebooks/{kind.lesson}_*.ipynb"))

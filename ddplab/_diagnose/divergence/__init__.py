@@ -1,5 +1,5 @@
-"""Where the ranks went different ways, from the lines that each of them ran.
+"""Finds the line at which the ranks took different paths, from the lines that each rank ran.
 
-`statements` reads the source, and `paths` turns a rank's lines into visits that can be compared
-with another rank's. `search` finds the visit that decided, and `excerpt` quotes it.
+`paths` turns one rank's recorded lines into visits to statements, which can be compared between
+ranks. `search` compares them, finds the branch or loop that is to blame, and quotes it.
 """

@@ -1,17 +1,20 @@
-"""A rank's way through the program, as visits to statements.
+"""Turns the lines that a rank ran into visits to statements, which can be compared between ranks.
 
-A visit has an address that does not depend on what else the rank did: its caller's visit, its
-function, the pass of each loop around it, and its line. Here both ranks visit line 4 at the
-address "pass 1 of loop 1, line 4", although only rank 0 visited line 3 before:
+Two ranks' lists of lines cannot be compared entry by entry, because one harmless `if` shifts all
+the later entries:
 
-    1  for batch in loader:
-    2      if rank == 0:
+    1  for batch in loader:        rank 0 runs  1 2 3 4  1 2 3 4
+    2      if rank == 0:           rank 1 runs  1 2 4    1 2 4
     3          print(batch)
     4      step(batch)
 
-Within one call of a function, addresses only grow. So of two ranks, we can tell which is ahead.
+So each execution of a statement, called a visit, gets an address that does not depend on what else
+the rank ran. The address is made of the calling statement's address, the function, the iteration of
+each enclosing loop, and the line. Above, both ranks visit "the loop on line 1, second iteration,
+line 4", although that is rank 0's eighth line and rank 1's sixth.
 
-The statement that each line of a file belongs to.
+Within one call of a function, a later visit has a larger `position`. Comparing positions therefore
+tells which of two ranks is further on in the program.
 """
 
 import ast
@@ -30,21 +33,31 @@ _FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 Kind = Literal["branch", "loop", "with", "plain"]
 
 
+# Reading the source
+
+
 class Statement(NamedTuple):
+    """What we need to know about one statement of the user's source."""
+
     line: int
     kind: Kind = "plain"
-    header: range = range(0)  # its own lines, without those of the statements inside it
-    body: range = range(0)  # of a branch, the first arm. Empty if that shares the header's line.
+    header: range = range(0)  # the statement's lines, without those of any block nested in it
+    # The lines of the first nested block: a loop's body, or an `if` without its `else`. The range
+    # is empty if the block is on the header's line, as in `if bad: continue`.
+    body: range = range(0)
     end: int = 0
-    loops: tuple[int, ...] = ()  # those around it in its function, outermost first, and itself
-    is_cleanup: bool = False  # in a `finally` block
+    # The first line of each enclosing loop in this function, outermost first. A loop includes
+    # itself.
+    loops: tuple[int, ...] = ()
+    is_cleanup: bool = False  # The statement is in a `finally` block.
     is_while: bool = False
-    leaves_the_pass: bool = False  # an arm ends in `continue` or `break`
-    only_calls: bool = False  # each arm is like `print(loss)`: it assigns and returns nothing
+    ends_iteration: bool = False  # The `if` or its `else` contains a `continue` or a `break`.
+    # The `if` and its `else` hold only statements like `print(loss)`, with no assignment or jump.
+    only_calls: bool = False
 
 
-def statements(source: list[str]) -> dict[int, Statement]:
-    """By line. Empty if the source is not there, or is no Python."""
+def _parse_statements(source: list[str]) -> dict[int, Statement]:
+    """Map each line number to its statement. The result is empty if the source cannot be parsed."""
     found: dict[int, Statement] = {}
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -63,7 +76,8 @@ def _collect(
     for node in block:
         statement = _describe(node, loops, is_cleanup)
         for line in statement.header:
-            found.setdefault(line, statement)  # In `if bad: continue`, the line is the `if`.
+            # In `if bad: continue`, two statements share a line. The line belongs to the outer one.
+            found.setdefault(line, statement)
         if isinstance(node, _FUNCTIONS):
             _collect(node.body, (), False, found)
             continue
@@ -97,7 +111,7 @@ def _describe(
             arms = [*first, *second]
             return statement._replace(
                 kind="branch",
-                leaves_the_pass=any(isinstance(s, ast.Continue | ast.Break) for s in arms),
+                ends_iteration=any(isinstance(s, ast.Continue | ast.Break) for s in arms),
                 only_calls=all(isinstance(s, ast.Expr | ast.Pass) for s in arms),
             )
     return statement
@@ -107,24 +121,35 @@ def _start(node: ast.stmt | ast.ExceptHandler | ast.pattern) -> int:
     return min([node.lineno, *(d.lineno for d in getattr(node, "decorator_list", []))])
 
 
+# Following one rank through the source
+
+
 @dataclass(slots=True, eq=False)
 class Visit:
+    """One execution of one statement by one rank."""
+
     code: ev.Code
     statement: Statement
-    caller: "Visit | None"
-    frame: int  # a hash of the caller's address, the function, and which call of it this is
-    position: tuple[float, ...]  # each loop's line and pass, from 0, and then the statement's line
-    address: int  # a hash of the two
-    calls: int  # how many the rank had made in the stream that we follow
-    totals: tuple[int | None, ...]  # for each loop, this pass's number over the whole run, from 1
-    is_cleanup: bool  # in `finally`, or on the way out of a `with`
-    gaps: int  # how often lines had been missed
+    caller: "Visit | None"  # the visit to the statement that called this function
+    # Identifies this call of the function, by the same number on every rank. It is a hash of the
+    # caller's address, the function, and how often the caller has called the function.
+    frame: int
+    # For each enclosing loop, its line and its iteration from 0, and then the statement's line.
+    # So (1, 5, 4) means line 4, in the sixth iteration of the loop on line 1.
+    position: tuple[float, ...]
+    address: int  # a hash of `frame` and `position`
+    calls: int  # how many calls the rank had made by then, in the `Stream` that is being compared
+    # For each enclosing loop, the iteration counted from 1 over the whole run, so that the count
+    # continues across epochs. None if the count is unknown.
+    totals: tuple[int | None, ...]
+    is_cleanup: bool  # The visit is inside a `finally` block, or is the exit from a `with` block.
+    gaps: int  # how many gaps the rank's recorded lines had before this visit
     has_raised: bool = False
-    next_line: int | None = None  # of the next visit in its frame
+    next_line: int | None = None  # the line of the next statement that ran in this function call
 
     @property
-    def point(self) -> tuple[int, int]:
-        """Ranks that share a point were in step there."""
+    def sync_point(self) -> tuple[int, int]:
+        """Two ranks are in step at a visit if both reached it after the same number of calls."""
         return self.address, self.calls
 
     @property
@@ -133,31 +158,37 @@ class Visit:
         return any(visit.code.function == "forward" for visit in self.stack())
 
     def stack(self) -> list["Visit"]:
-        """Outermost first, and itself last."""
+        """The visits of all the calling statements, outermost first, followed by this visit."""
         return [*self.caller.stack(), self] if self.caller else [self]
 
 
 @dataclass
 class _Frame:
+    """The state of one function call that is in progress."""
+
     code: ev.Code | None
     statements: dict[int, Statement]
     caller: Visit | None
     key: int
     visit: Visit | None = None
-    passes: dict[int, int] = field(default_factory=dict)  # by loop; negative if not known
+    # The current iteration of each loop, by the loop's line. It is negative if unknown.
+    iterations: dict[int, int] = field(default_factory=dict)
     totals: dict[int, int | None] = field(default_factory=dict)
-    callees: Counter[object] = field(default_factory=Counter)  # of the present visit
+    # How often the current statement has called each function.
+    callees: Counter[object] = field(default_factory=Counter)
 
 
 class Program:
-    """The statements of a trace's files, each read once."""
+    """The statements of the user's source files. Each file is parsed only once."""
 
     def __init__(self, trace: Trace) -> None:
-        self.statements = functools.cache(lambda file: statements(trace.sources.get(file, [])))
+        self.statements = functools.cache(
+            lambda file: _parse_statements(trace.sources.get(file, []))
+        )
 
 
-class Path:
-    """Reads a rank's lines, one call of a stream at a time."""
+class PathReader:
+    """Replays one rank's recorded lines, pausing at each communication call in `sequence`."""
 
     def __init__(self, trace: Trace, program: Program, rank: int, sequence: Ints) -> None:
         self.last: Visit | None = None
@@ -166,16 +197,24 @@ class Path:
         self._sequence = sequence
         self._frames = [_Frame(None, {}, None, 0)]
         self._totals: Counter[object] = Counter()
-        self._is_catching_up = False  # After a gap, a stretch ends with the stack of the moment.
-        self._next = 0  # of the rank's stretches
+        # True just after a gap in the recorded lines. The entries that follow a gap list the
+        # functions that were already running when recording resumed.
+        self._is_catching_up = False
+        self._next = 0  # the index of the next stretch of lines to read
 
     @property
     def now(self) -> Visit | None:
-        """The innermost statement that is running. A function that it called may have ended."""
+        """The visit to the current statement of the innermost function that is still running.
+
+        This differs from `last` if the statement called a function that has already returned.
+        """
         return self._frames[-1].visit
 
     def up_to_call(self, position: int) -> list[Visit]:
-        """The visits since the stream's last call, up to this one or to the end of the record."""
+        """Read on to the call at `position`, and return the visits that came before that call.
+
+        If the rank never made that call, read to the end of the recorded lines.
+        """
         lines, visits = self._lines, list[Visit]()
         end = len(lines.ran)
         if position < len(self._sequence):
@@ -211,18 +250,20 @@ class Path:
 
     def _visit(self, frame: _Frame, code: ev.Code, line: int, calls: int) -> Visit | None:
         statement, before = frame.statements.get(line) or Statement(line), frame.visit
-        if before and before.statement.line == statement.line:  # It spans several lines.
+        # This is another line of the same statement.
+        if before and before.statement.line == statement.line:
             return None
         place: float = statement.line
-        # Python visits a `with` once more on the way out.
+        # Python reports the `with` line again when it leaves the block. Place that visit just after
+        # the block's last line, so that positions keep growing.
         is_leaving = statement.kind == "with" and before and before.position[-1] > statement.line
         if is_leaving and before and before.position[-1] <= statement.end + 0.5:
             place = statement.end + 0.5
-        self._count_passes(frame, code, statement)
+        self._count_iterations(frame, code, statement)
         if before:
             before.next_line = statement.line
 
-        rounds = (number for loop in statement.loops for number in (loop, frame.passes[loop]))
+        rounds = (number for loop in statement.loops for number in (loop, frame.iterations[loop]))
         position = (*rounds, place)
         is_cleanup = statement.is_cleanup or place != statement.line
         frame.visit = Visit(
@@ -241,23 +282,24 @@ class Path:
             frame.callees.clear()
         return frame.visit
 
-    def _count_passes(self, frame: _Frame, code: ev.Code, statement: Statement) -> None:
+    def _count_iterations(self, frame: _Frame, code: ev.Code, statement: Statement) -> None:
         before = frame.visit.statement if frame.visit else None
         if before and before.kind == "loop" and before.line in statement.loops:
-            self._totals[code.file, before.line] += 1  # Its body has begun.
+            self._totals[code.file, before.line] += 1  # The loop's body has just been entered.
         if before is None and statement.loops:
-            # The frame may be under way already: a generator resumes, or lines were missed. After
-            # missed lines the pass is unknown, so each rank gets a different negative count, and
-            # no two ranks are taken to be in the same pass.
+            # The first statement that we see of this function is in a loop. That can mean that a
+            # generator has resumed, or that lines were not recorded. In the second case the
+            # iteration is unknown. Each rank then gets a different negative number, so that no two
+            # ranks seem to be in the same iteration.
             is_lost = self._is_catching_up
             for loop in statement.loops:
-                frame.passes[loop] = -2 - self._rank if is_lost else 0
+                frame.iterations[loop] = -2 - self._rank if is_lost else 0
                 frame.totals[loop] = None
             if is_lost or statement.loops != (statement.line,):
                 return
         if statement.kind == "loop":
             loop = statement.line
             is_again = before is not None and loop in before.loops
-            if not is_again or frame.passes[loop] >= 0:
-                frame.passes[loop] = frame.passes[loop] + 1 if is_again else 0
+            if not is_again or frame.iterations[loop] >= 0:
+                frame.iterations[loop] = frame.iterations[loop] + 1 if is_again else 0
                 frame.totals[loop] = self._totals[code.file, loop] + 1

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from ddplab._diagnose.rules import wrong_device
 from ddplab._launcher import system
 from ddplab._launcher.job import CannotFollowError, Job
 from ddplab._launcher.protocol import Folder
@@ -21,6 +20,7 @@ from ddplab._record.groups import Groups
 from ddplab._record.recorder import Recorder
 from ddplab._record.sources import Sources
 from ddplab._trace.events import Pretended, Raised, Started
+from ddplab._trace.findings import WRONG_DEVICE
 from ddplab._trace.user_files import PACKAGE
 
 _BACKEND_MARGIN = 10.0  # seconds by which our own timeout comes before the backend's
@@ -118,5 +118,5 @@ def set_up_devices(
         return None
     from ddplab import _fake_cuda  # Other launches need not wait for this import.
 
-    refuses = wrong_device.NAME not in options.ignore
+    refuses = WRONG_DEVICE not in options.ignore
     return _fake_cuda.simulate(options.world_size, job.sources, groups, refuses=refuses)

@@ -1,4 +1,8 @@
-"""Error messages that people meet in distributed jobs, and what each one means."""
+"""A catalogue of the error messages that are common in distributed jobs, with causes and fixes.
+
+The entries are in three files, by who is at fault: `programs`, `machines`, and `secondary` for
+errors that one rank gets because of another. `entry` describes the fields of an entry.
+"""
 
 import re
 
@@ -16,7 +20,7 @@ __all__ = [
     "cause_in_a_run",
 ]
 
-# What a backend says when it is the peers' fault.
+# What a backend raises when a peer does not answer in time, or has exited.
 TIMED_OUT = re.compile(r"timed out|wait timeout|failed to pass monitoredBarrier", re.I)
 PEER_GONE = re.compile(r"connection (was |likely )*(closed|reset)|broken pipe|pair closure", re.I)
 
@@ -27,7 +31,7 @@ KNOWN_ERRORS = (*programs.ERRORS, *machines.ERRORS, *secondary.ERRORS)
 
 
 def cause_in_a_run(message: str) -> KnownError | None:
-    """What we know of an exception that ended a rank."""
+    """Look up an exception that ended a rank, in a run that ddplab launched or recorded."""
     for error in KNOWN_ERRORS:
         is_eligible = error.role == "cause" and "runs" in error.holds_in
         if is_eligible and any(re.search(p, message) for p in error.patterns):

@@ -1,4 +1,4 @@
-"""Errors that a rank gets because of another one, or of the network between them."""
+"""Errors that a rank gets because of another rank, or because of the network between them."""
 
 from functools import partial
 
@@ -36,7 +36,7 @@ NONSENSE = _entry(
     role="nonsense",
 )
 UNREADABLE_OBJECT = _entry(
-    (),  # No pattern: `logs.errors.known_error` recognises it by the function that raised.
+    (),  # This has no pattern. `errors.py` recognises the error by the function that raised it.
     "An object collective received bytes that make no sense. That happens when it meets "
     "another call, is aborted after a timeout, or runs on the wrong GPU.",
     "look for a collective that only some ranks made before this line, and call "

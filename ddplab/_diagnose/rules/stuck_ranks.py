@@ -1,21 +1,61 @@
-"""Nothing is proved: time ran out, or a recording stops without an ending."""
+"""Rules for ranks that are stuck, or seem to be.
+
+"wait-cycle" is a proved deadlock: for example, rank 0 is blocked in a send to rank 1, while rank 1
+is blocked in a send to rank 0. "stalled" is the fallback for a run that did not finish, when
+nothing could be proved. It only says what each rank was doing.
+"""
 
 import math
 
 from ddplab._diagnose import summary
-from ddplab._diagnose.deadlock import Known, needs
-from ddplab._diagnose.evidence import Dated, Evidence
+from ddplab._diagnose.causes import Cause
+from ddplab._diagnose.deadlock import NeedCache, needs
+from ddplab._diagnose.evidence import Evidence, Explanation, SiteTable, TimedFindings
 from ddplab._diagnose.rank_state import open_waits, timed_out
-from ddplab._diagnose.sites import Sites
 from ddplab._trace import words
+from ddplab._trace.events import Call
 from ddplab._trace.findings import Finding
 from ddplab._trace.trace import Trace
 from ddplab._trace.words import first_few, group_by, listing, ranks, ranks_do
 
-NAME, LESSON, IS_SILENT = "stalled", "10", False
+
+def wait_cycle(evidence: Evidence) -> TimedFindings:
+    """Each rank waits for the next rank, and the last rank waits for the first."""
+    return evidence.findings("wait-cycle", _wait_cycle_text)
 
 
-def find(evidence: Evidence) -> Dated:
+def _wait_cycle_text(trace: Trace, cause: Cause, call: Call) -> Explanation:
+    calls = {rank: trace.call(rank, index) for rank, index in cause.calls.items()}
+    links = [f"in {calls[rank].name} for rank {peer}" for rank, peer in cause.waits_for.items()]
+    if len(links) > 4:
+        links[2:-1] = ["for the next, and so on to the last"]
+    message = f"rank {next(iter(cause.waits_for))} waits " + ", which waits ".join(links) + "."
+    ops = {call.op for call in calls.values()}
+    why = "Each rank would make the call that frees the next one only after its own has ended."
+    if ops == {"send", "recv"} and len(calls) == 2:
+        why = "A send meets a receive only if they agree on peer, group and tag."
+        fix = "pass the same tag and group on both sides, and keep the messages in one order."
+    elif ops == {"send"}:
+        fix = "start the send with isend, then receive, then wait. Or let one rank receive first."
+    elif ops == {"recv"}:
+        fix = "let one rank send first. Or start the receive with irecv, then send, then wait."
+    else:
+        fix = "make these calls in one order on all ranks, and check that each has its partner."
+    if cause.is_replayed:
+        message = f"if each call waits for the one before it, {message}"
+        why += " These calls returned once they were queued, so ddplab replayed them in order."
+    if cause.is_replayed and ops <= {"send", "recv"} and len(ops) == 1:
+        fix = "let one rank send first and its peer receive first, or use batch_isend_irecv."
+    if any(call.origin != "user" for call in calls.values()):
+        fix = "run the lines above in one order on all ranks, and check that each has its partner."
+    return message, why, fix
+
+
+# Runs that stopped without a proof of a hang
+
+
+def stalled(evidence: Evidence) -> TimedFindings:
+    """Time ran out, or the recording just stops, and no cause could be proved."""
     if evidence.status == "timeout":
         yield math.inf, _out_of_time(evidence.trace)
     elif evidence.status in ("hung", "unknown") and not evidence.causes:
@@ -23,15 +63,15 @@ def find(evidence: Evidence) -> Dated:
 
 
 def _out_of_time(trace: Trace) -> Finding:
-    """Time ran out with nothing proved: say where each rank stood."""
+    """Say what each rank was doing when a timeout, a deadline or an interrupt ended the run."""
     waiting: dict[int, str] = {}
     awaited: set[int] = set()
-    known: Known = {}
+    cache: NeedCache = {}
     for rank, state in enumerate(trace.ranks):
         for wait in open_waits(state, final=True):
             waiting[rank] = trace.call(rank, wait.calls[0]).name
             awaited.update(
-                peer for need in needs(trace, rank, wait, known) for peer in need.missing
+                peer for need in needs(trace, rank, wait, cache) for peer in need.missing
             )
     running = [r for r, state in enumerate(trace.ranks) if r not in waiting and not state.is_over]
 
@@ -44,7 +84,7 @@ def _out_of_time(trace: Trace) -> Finding:
     why = "Nothing proves a hang: with more time the run might have finished."
     late = sorted(awaited.intersection(running)) or running
     fix = f"see what keeps {ranks(late or waiting)} there. If it is only slow, "
-    if late and all(summary.held_by(trace.ranks[rank]) for rank in late):
+    if late and all(summary.blocking_fault(trace.ranks[rank]) for rank in late):
         why += f" An injected delay was holding {ranks(late)}."
         fix = "shorten the delay, or "
     if trace.cutoff == "interrupt":
@@ -57,11 +97,11 @@ def _out_of_time(trace: Trace) -> Finding:
         fix += f"raise the timeout, now {trace.limit:g} s."
     if threaded := [r for r in waiting if trace.ranks[r].helpers or trace.ranks[r].daemons]:
         why += f" Another thread is alive in {ranks(threaded)}, and could yet make a call."
-    return Finding(NAME, message, fix, Sites(trace).with_endings().rows(), why)
+    return Finding("stalled", message, fix, SiteTable(trace).with_final_states().rows(), why)
 
 
 def _without_ending(trace: Trace) -> Finding:
-    """Nothing is proved. Say who waits, who is behind, and who is missing."""
+    """For a recording that just stops, say which ranks wait, are behind, or have no file."""
     states = dict(enumerate(trace.ranks))
     missing = [rank for rank, state in states.items() if state.started is None]
     waits = {r: w[0] for r, state in states.items() if (w := open_waits(state, final=True))}
@@ -80,10 +120,10 @@ def _without_ending(trace: Trace) -> Finding:
         parts.append(f"{ranks_do(missing, 'have')} no file")
     fix = "if the job still runs, explain it again to see whether it moves, and run `py-spy dump` "
     return Finding(
-        NAME,
+        "stalled",
         (listing(parts) or "all ranks have made the same calls, and none is seen to wait") + ".",
         fix + f"on {ranks(late or missing) if late or missing else 'each rank'}.",
-        Sites(trace).with_endings().rows(),
+        SiteTable(trace).with_final_states().rows(),
         "The files show no ending, and nothing in them proves a hang. A rank that is slow looks "
         "the same as one that was killed.",
     )

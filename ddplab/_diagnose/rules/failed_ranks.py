@@ -1,4 +1,10 @@
-"""Ranks that raised, died or exited non-zero: which are causes, and which only fallout."""
+"""The rule for ranks that raised an exception, were killed, or exited with an error code.
+
+When one rank fails, the other ranks usually fail too. If rank 1 raises KeyError, then rank 0 gets
+"Connection closed by peer" in its next all_reduce. Only the KeyError is worth a finding, so this
+rule leaves out secondary errors. It also leaves out failures that another rule explains, such as
+gloo aborting a rank because the ranks' tensors had different sizes.
+"""
 
 import bisect
 import math
@@ -10,18 +16,21 @@ from msgspec.structs import replace
 from ddplab._diagnose import messages, summary
 from ddplab._diagnose.causes import Cause
 from ddplab._diagnose.divergence import search
-from ddplab._diagnose.evidence import Dated, Evidence, Text, with_parting
-from ddplab._diagnose.mismatch import Split
+from ddplab._diagnose.evidence import (
+    Evidence,
+    Explanation,
+    SiteTable,
+    TimedFindings,
+    with_divergence_point,
+)
+from ddplab._diagnose.mismatch import Mismatch
 from ddplab._diagnose.rank_state import is_fallout, raised_at_last_call, rank_state
-from ddplab._diagnose.sites import Sites
 from ddplab._logs.known_errors import UNREADABLE_FILE, UNUSED_PARAMETERS, cause_in_a_run
 from ddplab._logs.known_errors.programs import WITHOUT_A_GPU
 from ddplab._trace import words
 from ddplab._trace.events import Call, Misplaced, Pretended
-from ddplab._trace.findings import Finding
+from ddplab._trace.findings import RANK_FAILED, Finding
 from ddplab._trace.trace import Rank, Trace
-
-NAME, LESSON, IS_SILENT = "rank-failed", "09", False
 
 _SIGNAL_FIXES = {
     "SIGKILL": "something outside the rank ended it, most often the system when memory runs out. "
@@ -29,27 +38,28 @@ _SIGNAL_FIXES = {
     "SIGSEGV": "native code crashed. Look at the extension or the raw pointer used on that line.",
     "SIGABRT": "native code gave up. The end of the rank's output says why.",
 }
-_ONLY_IN_A_REHEARSAL = (
+_ONLY_ON_SIMULATED_GPUS = (
     "non-CPU accelerator",
     "from the 'CPU' backend",
     "capturable=True",
     r"_for_cpu\b",
 )
-_NEEDS_A_REAL_GPU = re.compile("|".join([*WITHOUT_A_GPU, *_ONLY_IN_A_REHEARSAL]))
+_NEEDS_A_REAL_GPU = re.compile("|".join([*WITHOUT_A_GPU, *_ONLY_ON_SIMULATED_GPUS]))
 _GLOO_WANTS_EVEN_PARTS = re.compile(r"ProcessGroupGloo::(allgather|alltoall): invalid tensor size")
 
 
-def find(evidence: Evidence) -> Dated:
+def rank_failed(evidence: Evidence) -> TimedFindings:
     trace = evidence.trace
-    yield from evidence.findings(NAME, _raised_on_the_way)
-    failures = _failures(trace, evidence.splits, evidence.causes)
+    yield from evidence.findings(RANK_FAILED, _called_while_handling_text)
+    failures = _failures(trace, evidence.mismatches, evidence.causes)
     is_explained = failures or evidence.causes or any(s.all(Misplaced) for s in trace.ranks)
     if evidence.status == "failed" and not is_explained:
-        failures = _vanished(trace) or _failures(trace, [], [], with_fallout=True)
+        failures = _vanished(trace) or _failures(trace, [], [], with_secondary=True)
     yield from failures
 
 
-def _raised_on_the_way(trace: Trace, cause: Cause, call: Call) -> Text:
+def _called_while_handling_text(trace: Trace, cause: Cause, call: Call) -> Explanation:
+    """The text for a rank that called a collective while it was handling an exception."""
     error = call.handling
     assert error is not None
     return (
@@ -61,17 +71,17 @@ def _raised_on_the_way(trace: Trace, cause: Cause, call: Call) -> Text:
 
 
 def _failures(
-    trace: Trace, splits: list[Split], causes: list[Cause], *, with_fallout: bool = False
+    trace: Trace, mismatches: list[Mismatch], causes: list[Cause], *, with_secondary: bool = False
 ) -> list[tuple[float, Finding]]:
-    """A finding for each distinct failure that nothing earlier accounts for, with its time."""
+    """Return a finding, with its time, for each distinct failure that has no other explanation."""
     failed = {
         rank: state.failed_at
         for rank, state in enumerate(trace.ranks)
         if state.failed_at is not None
         and not state.all(Misplaced)
-        and (with_fallout or not is_fallout(state))
-        and not any(_is_caused_by(split, rank, state) for split in splits)
-        and not any(_got_a_wrong_answer(trace, cause, rank) for cause in causes)
+        and (with_secondary or not is_fallout(state))
+        and not any(_is_caused_by(mismatch, rank, state) for mismatch in mismatches)
+        and not any(_raised_after_wrong_match(trace, cause, rank) for cause in causes)
     }
 
     def likeness(rank: int) -> object:
@@ -79,22 +89,23 @@ def _failures(
         return words.failure(state), state.last_stack, summary.was_killed(state)
 
     alike = words.group_by(failed, likeness).values()
-    dated = [(min(failed[rank] for rank in ranks), _finding(trace, ranks)) for ranks in alike]
-    return sorted(dated, key=lambda pair: pair[0])
+    timed = [(min(failed[rank] for rank in ranks), _finding(trace, ranks)) for ranks in alike]
+    return sorted(timed, key=lambda pair: pair[0])
 
 
-def _is_caused_by(split: Split, rank: int, state: Rank) -> bool:
-    if rank not in split.calls or split.absent:
+def _is_caused_by(mismatch: Mismatch, rank: int, state: Rank) -> bool:
+    """Whether the rank failed inside one of the mismatched calls."""
+    if rank not in mismatch.calls or mismatch.absent:
         return False
-    if state.exit_code == -signal.SIGABRT:  # gloo's answer to a message that is too long
-        return split.blocks
-    return state.broken is not None and split.calls[rank] in state.broken.calls
+    if state.exit_code == -signal.SIGABRT:  # gloo aborts if it receives more bytes than it expects.
+        return mismatch.is_blocking
+    return state.broken is not None and mismatch.calls[rank] in state.broken.calls
 
 
-def _got_a_wrong_answer(trace: Trace, cause: Cause, rank: int) -> bool:
-    """The rank raised inside its last call's statement, and that call met an unrelated one."""
+def _raised_after_wrong_match(trace: Trace, cause: Cause, rank: int) -> bool:
+    """Whether the rank raised on the line of its last call, after that call was wrongly matched."""
     last_call = len(trace.ranks[rank].ids) - 1
-    if cause.divergence is None or cause.met.get(rank) != last_call:
+    if cause.divergence is None or cause.matched.get(rank) != last_call:
         return False
     return raised_at_last_call(trace, rank)
 
@@ -107,7 +118,7 @@ def _finding(trace: Trace, ranks: list[int]) -> Finding:
     message = f"{words.ranks(ranks)} {predicate}{words.at_line(stack)}"
     said = state.error.message if state.error else ""
     if said and not (what.startswith("exited") and words.exit_status(said)):
-        # The message is one rank's own; the others' may differ in a number.
+        # Quote the first rank's message. The other ranks' messages may differ in details.
         message += f": {words.cut_short(said.splitlines()[0])}"
     elif summary.was_killed(state):
         message += ", by an injected fault."
@@ -116,36 +127,42 @@ def _finding(trace: Trace, ranks: list[int]) -> Finding:
 
     others = len(ranks) < len(trace.ranks)
     why = "The other ranks cannot go on without it: their waits and errors only follow from this."
-    sites = Sites(trace).place(ranks, stack, what.removeprefix("was ")).with_endings()
+    sites = SiteTable(trace).place(ranks, stack, what.removeprefix("was ")).with_final_states()
     fix = _missing_barrier(trace, ranks) or _fix(state, what)
-    finding = Finding(NAME, message, fix, sites.rows(), why if others else "")
+    finding = Finding(RANK_FAILED, message, fix, sites.rows(), why if others else "")
     if state.error and UNUSED_PARAMETERS in state.error.message:
         return _with_unused_branch(trace, finding, ranks)
     return finding
 
 
 def _with_unused_branch(trace: Trace, finding: Finding, failed: list[int]) -> Finding:
-    """DDP raises one step late. The ranks that used all parameters still wait in backward()."""
+    """Add the branch that may have left some parameters without a gradient.
+
+    DDP raises its error about unused parameters one step late, in the next forward(). The ranks
+    that used all parameters are still blocked in backward(), so we compare lines with one of them.
+    """
     for rank in range(len(trace.ranks)):
         index = rank_state(trace, rank).call
         if index is not None and (where := trace.locate(rank, index)):
-            found = search.find(trace, *where, [rank, *failed])
-            if found and found.clue:
-                said = messages.clue(found.clue, trace.call(rank, index))
+            found = search.find_divergence(trace, *where, [rank, *failed])
+            if found and found.earlier_branch:
+                said = messages.earlier_branch_sentence(
+                    found.earlier_branch, trace.call(rank, index)
+                )
                 finding = replace(finding, why=f"{finding.why}{said}")
-                return with_parting(trace, finding, found.clue, [rank])
+                return with_divergence_point(trace, finding, found.earlier_branch, [rank])
             break
     return finding
 
 
 def _missing_barrier(trace: Trace, failed: list[int]) -> str:
-    """A file is missing or cut short for some ranks, while another could still be writing it."""
+    """Suggest a barrier if a rank failed to read a file that another rank may have been writing."""
     error, time = trace.ranks[failed[0]].error, trace.ranks[failed[0]].failed_at
     if not (error and time and UNREADABLE_FILE.search(str(error))):
         return ""
     # A rank that failed with the same error was reading the file too, so it is not the writer.
     others = (rank for rank, state in enumerate(trace.ranks) if str(state.error) != str(error))
-    if busy := [rank for rank in others if _was_at_work(trace.ranks[rank], time)]:
+    if busy := [rank for rank in others if _was_running(trace.ranks[rank], time)]:
         return (
             f"{words.ranks(busy)} had neither finished nor come to a call by then. If the file is "
             "written there, put `dist.barrier()` on every rank between the writing and the reading."
@@ -153,7 +170,8 @@ def _missing_barrier(trace: Trace, failed: list[int]) -> str:
     return ""
 
 
-def _was_at_work(state: Rank, time: float) -> bool:
+def _was_running(state: Rank, time: float) -> bool:
+    """Whether the rank was running its own code at that time, and was not blocked or finished."""
     last = bisect.bisect_right(state.began, time) - 1
     was_out_of_its_call = last < 0 or state.began[last] + state.ended[last] < time
     return was_out_of_its_call and (state.finished_at or math.inf) > time
@@ -180,16 +198,16 @@ def _fix(state: Rank, what: str) -> str:
 
 
 def _vanished(trace: Trace) -> list[tuple[float, Finding]]:
-    """Some ranks lost their connection to others, which wrote nothing of why they went."""
+    """Blame ranks whose recording just stops, if other ranks then lost their connection."""
     gone = [rank for rank, state in enumerate(trace.ranks) if not state.is_over and not state.error]
     gone = [rank for rank in gone if not trace.ranks[rank].waits] or gone
     if not (trace.is_recording and gone and any(map(is_fallout, trace.ranks))):
         return []
     finding = Finding(
-        NAME,
+        RANK_FAILED,
         f"{words.ranks(gone)} stopped without an ending, and others lost their connection.",
         "look for a kill or a crash on that node: the scheduler's log, `dmesg` for lack of memory.",
-        Sites(trace).with_endings().rows(),
+        SiteTable(trace).with_final_states().rows(),
         "A process that is killed, or crashes in native code, cannot write its last line.",
     )
     return [(trace.stopped_at, finding)]
