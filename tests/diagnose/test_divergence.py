@@ -1,4 +1,4 @@
-"""A report leads with the line at which the ranks parted, and its fix suits who made the call."""
+"""A report names the line where the ranks diverged, and its fix depends on who made the call."""
 
 import atexit
 import sys
@@ -63,7 +63,7 @@ def test_the_source_stays_text_in_a_page():
     assert "&lt;script&gt;" in page and "<script>" not in page
 
 
-def test_a_stack_is_shown_up_to_the_frame_that_parted():
+def test_a_stack_is_shown_up_to_the_frame_that_diverged():
     def down(depth):
         if depth:
             return down(depth - 1)
@@ -99,7 +99,7 @@ def test_an_exception_that_skips_a_call():
     assert (finding.parted.line, finding.parted.step) == (line_of(program, "value = "), 3)
 
 
-def test_a_long_stretch_of_python_does_not_hide_a_later_parting():
+def test_a_long_stretch_of_python_does_not_hide_a_later_divergence():
     def program(rank):
         total = 0
         for number in range(100_000):
@@ -189,7 +189,7 @@ def test_a_sharded_model_that_generates_is_told_to_agree_on_the_loops_condition(
     assert "all_reduce the loop's condition" in first_finding(program).fix
 
 
-def test_an_error_over_an_unrelated_calls_answer_is_put_down_to_the_parting():
+def test_an_error_over_an_unrelated_calls_answer_is_blamed_on_the_divergence():
     def program(rank):
         for _ in range(2 + rank):
             dist.all_gather_object([None, None], rank)

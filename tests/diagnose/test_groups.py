@@ -55,7 +55,7 @@ def test_the_others_go_on_in_a_world_that_is_numbered_anew(tmp_path):
     assert (run.results, run.findings) == ([None, 3, 3], [])
 
 
-def test_a_bug_in_that_world_is_told_with_the_first_numbers(tmp_path):
+def test_a_bug_in_that_world_is_reported_with_the_first_numbers(tmp_path):
     run = ddplab.launch(without_rank_zero, 3, args=(tmp_path, True), check=False)
     assert (run.status, run.findings[0].parted.ranks) == ("hung", [2])
     assert run.findings[0].message.endswith("Rank 1 did not.")
@@ -85,7 +85,7 @@ def test_a_local_group_after_an_uneven_one_does_not_blame_the_outsider(is_member
         dist.barrier()
 
     run = ddplab.launch(program, 3, check=False)
-    if torch.__version__ >= "2.14":  # It names such groups alike on all ranks.
+    if torch.__version__ >= "2.14":  # These versions name such a group alike on all ranks.
         run.assert_clean()
         return
     (finding,) = run.findings

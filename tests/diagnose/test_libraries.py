@@ -1,4 +1,4 @@
-"""Whose code a file is decides whether a report blames it."""
+"""A report blames lines in the user's files, and not lines in libraries."""
 
 import os
 

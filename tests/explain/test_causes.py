@@ -1,4 +1,4 @@
-"""The first cause in a log, and its fallout."""
+"""A log's first cause is reported before its secondary errors."""
 
 import itertools
 
@@ -20,7 +20,7 @@ DEVICES = (
     "RuntimeError: Expected all tensors to be on the same device, but found at least two devices,"
 )
 CLOSED = "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.2]:42"
-MESSAGES = {  # and something that its explanation must say
+MESSAGES = {  # each with a phrase that its explanation must contain
     "AttributeError: Can't pickle local object 'metric.<locals>.wrapper'": "top level",
     "_pickle.PicklingError: Can't pickle local object <function f.<locals>.g at 0x7f>": "top level",
     "AttributeError: Can't get attribute 'train' on <module '__main__' (built-in)>": "into a file",
@@ -143,7 +143,7 @@ def test_a_cause_comes_first_in_whatever_order_the_logs_are_joined(cause, said):
         KEY_ERROR.replace("[rank1]", "2026-03-12 09:15:02 node1: [default1]:[rank1]"),
         KEY_ERROR.partition("\n")[2],
         KEY_ERROR + TRAINING,  # buffered output
-        traceback("ImportError: no triton", "", line=2) + KEY_ERROR,  # printed, and survived
+        traceback("ImportError: no triton", "", line=2) + KEY_ERROR,  # the first is survived
         KEY_ERROR + CHAINED + traceback(CLOSED, line=99),  # a barrier in `finally`
         traceback("KeyError: Caught KeyError in DataLoader worker process 0.", line=5)
         + KEY_ERROR.replace("Traceback", "Original Traceback"),

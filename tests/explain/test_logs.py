@@ -49,7 +49,7 @@ CLEAN = "epoch 3\n" + timeout(0, op="_ALLGATHER_BASE") + timeout(1) + status(1, 
             "cannot be compared; rank 0 timed out in all_reduce, call 88; "
             "rank 1 timed out in all_reduce, call 5.",
         ),
-        (  # No group is named, but two ranks cannot have one place in it.
+        (  # No group is named, but both are rank 0 of their group, so there must be two groups.
             timeout(0) + timeout(1, op="BROADCAST", member=0),
             "call 88; rank 1 timed out in broadcast, call 88.",
         ),
@@ -179,7 +179,7 @@ def test_it_does_not_matter_where_a_window_ends(monkeypatch):
 
 @pytest.mark.parametrize("piece", ["[PG ", "a.", "File ", "Error "])
 def test_one_long_line_of_repeats_is_read(piece):
-    """A pattern that looks from each of them to the end of the line takes many minutes here."""
+    """A regular expression that scanned from each repeat to the line's end would take minutes."""
     log = "NCCL Error " + piece * (600_000 if piece == "[PG " else 30_000) + "\n" + CLEAN
     assert ddplab.explain(text=log).findings == ddplab.explain(text=CLEAN).findings
 
@@ -191,7 +191,7 @@ def test_one_long_line_of_repeats_is_read(piece):
         (gzip.compress(b"KeyError"), "is compressed"),
         (bz2.compress(b"KeyError", 1), "is compressed"),
     ],
-    # gzip's bytes hold the time, and all workers must collect the same names.
+    # Name the cases: gzip's bytes hold the time, and pytest's workers must agree on test names.
     ids=["empty", "gzip", "bzip2"],
 )
 def test_a_named_file_that_cannot_be_read_is_reported(tmp_path, content, said):

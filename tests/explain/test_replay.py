@@ -60,7 +60,7 @@ def test_calls_in_a_sound_order_are_not_accused(tmp_path):
 
 
 def explain_dumps(folder, *ranks):
-    """Our own samples, with the names that ProcessGroupNCCL.cpp gives. No call has completed."""
+    """Explain made-up dumps of pending calls, named as ProcessGroupNCCL.cpp names them."""
     for rank, calls in enumerate(ranks):
         entries = [
             {

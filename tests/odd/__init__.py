@@ -1,7 +1,7 @@
 """Seeded programs that are odd but correct, and the same with one control-flow fault.
 
 They measure the false-positive rate, and how often a finding names the line at which the ranks
-part. They were written without sight of the rules that judge them. If a correct program raises an
+diverge. They were written without seeing the rules that judge them. If a correct program raises an
 alarm, run it with `python -m tests.odd --plain` before you change it: that leaves ddplab out.
 """
 

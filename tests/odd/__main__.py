@@ -25,7 +25,7 @@ def count_alarms(seeds):
 
 
 def judge_lines(seeds):
-    """For each sort, whether each of its programs got the right line."""
+    """For each sort of fault, whether ddplab blamed the right line in each program."""
     verdicts = defaultdict(list)
     for seed in seeds:
         program = faulty(seed)

@@ -129,7 +129,7 @@ def distant_guard(dice, when):
 
 
 def silent_pairing(dice, when):
-    """The extra call has the shape of the next ones, so the job breaks only later."""
+    """The extra call has the same tensor shape as the next calls, so the job breaks only later."""
     call = dice.pick("mean_over_ranks(turn)", "dist.all_reduce(torch.ones(3))", "dist.barrier()")
     return Piece(f"""
         for turn in range({dice.steps()}):

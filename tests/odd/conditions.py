@@ -10,7 +10,7 @@ from dataclasses import dataclass
 @dataclass
 class Condition:
     test: str  # An expression that does not communicate, and has no `or`.
-    ranks: list  # If the ranks disagree, those for which it holds.
+    ranks: list  # If the ranks disagree, the ranks on which the test is true.
     lead: str = ""  # A statement that must come first.
 
 

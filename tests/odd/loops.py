@@ -1,4 +1,4 @@
-"""An ordinary training loop, with harmless chores and at most one branch among its statements."""
+"""An ordinary training loop, with harmless extra work and at most one branch in its body."""
 
 from tests.odd.pieces import MARK, Piece, block, lines, tidy
 
@@ -31,7 +31,7 @@ class Loop:
             place = dice.randint(0, len(self.statements))
             when = make_condition(dice, self.odd_ranks, self.odd_step, place > self.forward_at)
             piece = branch(dice, when)
-            # A rank that left after the backward pass might miss no call, and only an update.
+            # A rank that skips ahead after backward() may miss only an update, and no collective.
             if not piece.leaves or place <= self.backward_at:
                 break
         self.statements.insert(place, lines(when.lead, piece.body))
@@ -77,7 +77,7 @@ def with_all_reduce(dice):
 
 
 def chores(dice):
-    """Most send the ranks different ways harmlessly, some at the very step of a fault."""
+    """Harmless extra work, mostly on only some ranks, and at times in the step of a fault."""
     call = dice.collective()
     return [
         block(f"if rank == {dice.rank()}:", "print('step', step)"),

@@ -1,10 +1,10 @@
-"""What programs are made of: pieces of source text, and the dice that vary them."""
+"""What programs are made of: pieces of source text, and the random choices that vary them."""
 
 import random
 import textwrap
 from dataclasses import dataclass
 
-# Ends the line at which the ranks may part. It is taken out of the finished program.
+# Marks the line at which the ranks may diverge. The mark is removed from the finished program.
 MARK = "  # parts"
 
 
@@ -20,7 +20,7 @@ class Piece:
 
 
 class Dice(random.Random):
-    """Random choices for one program, whose world size is the first of them."""
+    """The random choices for one program. The first choice is the world size."""
 
     def __init__(self, seed):
         super().__init__(seed)

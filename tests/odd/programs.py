@@ -22,7 +22,7 @@ LOOP_KEYWORDS = {uneven_for: "for", uneven_while: "while"}
 class Program:
     source: str  # Defines main(rank).
     size: int
-    line: int | None = None  # Where the ranks of a faulty program part.
+    line: int | None = None  # The line at which the ranks of a faulty program diverge.
     sort: str | None = None
 
 
@@ -32,7 +32,7 @@ def correct(seed):
 
 
 def faulty(seed):
-    """The sorts take turns, so any 13 seeds in a row have one of each."""
+    """Seeds cycle through the 13 sorts of fault, so 13 seeds in a row cover them all."""
     dice = Dice(f"faulty {seed}")
     branch = BRANCHES[seed % len(BRANCHES)]
     others = [other for other in BRANCHES if other is not branch]
@@ -49,7 +49,7 @@ def correct_pieces(dice, count, branches):
 
 
 def agreed_loop(dice, branch):
-    """It has a function of its own, so that a `return` in it skips nothing else."""
+    """The loop gets its own function, so that a `return` in the loop skips nothing else."""
     loop = Loop(dice)
     loop.add_branch(branch, conditions.agreed)
     piece = loop.piece()

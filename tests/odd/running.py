@@ -22,7 +22,7 @@ def imported(program):
 
 
 def run(program):
-    """What launch would print unasked is dropped, as the run holds it too."""
+    """Discard what launch prints, since the returned run holds the same information."""
     with (
         imported(program) as module,
         contextlib.redirect_stdout(io.StringIO()),
@@ -36,7 +36,7 @@ def alarm(run):
 
 
 def parted_line(run):
-    """The line at which the first finding says that the ranks parted, if it says so."""
+    """The line at which the ranks diverged according to the first finding, if it names one."""
     if run.findings and run.findings[0].parted:
         return run.findings[0].parted.line
     return None

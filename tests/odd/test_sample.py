@@ -7,7 +7,7 @@ import pytest
 from tests.helpers import sampled
 from tests.odd import alarm, correct, faulty, parted_line, run
 
-# Between them, these hold every correct fragment. A new fragment changes what each seed gives.
+# These seeds together use every correct fragment. Adding a fragment changes what each seed gives.
 CORRECT_SEEDS = [0, 1, 2, 3, 4, 9, 15, 64, 118, 220, 451, 490]
 
 

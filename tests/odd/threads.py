@@ -30,7 +30,7 @@ def joined_thread(dice):
 
 
 def late_thread(dice):
-    """Nobody joins it, so it may communicate after main has returned."""
+    """The thread is never joined, so it may communicate after main has returned."""
     return Piece(
         top=f"""
         def upload(rank, group):
@@ -43,7 +43,7 @@ def late_thread(dice):
 
 
 def heartbeat(dice):
-    """A daemon that beats until the process ends, so ranks may begin different numbers of beats."""
+    """A daemon thread sends heartbeats until exit, so the ranks may send different numbers."""
     return Piece(
         top=f"""
         def beat(group, leaving):
@@ -92,7 +92,7 @@ def listener(dice):
 
 
 def thread_on_one_rank(dice):
-    """One rank makes from a thread the call that the others make from main."""
+    """One rank makes a call in a thread, while the other ranks make it in the main thread."""
     return Piece(f"""
         side, total = dist.new_group(), torch.ones(4)
         if rank == {dice.rank()}:

@@ -48,7 +48,7 @@ def wait_timeout(dice):
 
 
 def roll_call_with_absentee(dice):
-    """The failure spoils the group, which is why it is not the default one."""
+    """A timeout leaves the process group unusable, so this does not use the default group."""
     return Piece(f"""
         roll = dist.new_group()
         if rank != {dice.randrange(1, dice.size)}:

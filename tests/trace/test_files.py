@@ -48,7 +48,7 @@ def test_results_are_not_saved(tmp_path):
 
 
 def test_format_1_still_opens():
-    """Never write this file again: users have files like it."""
+    """Never regenerate format_1.json: it stands for the old files that users still have."""
     run = ddplab.load(FORMAT_1)
     assert (run.status, run.outputs) == ("hung", ["héllo from 0\n", "héllo from 1\n"])
     assert run.findings[0].message == "rank 0 ran line 8 twice, rank 1 once."

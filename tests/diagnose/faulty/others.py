@@ -110,7 +110,7 @@ def every_rank_raises(rank):
 
 
 @case("rank-failed", status="failed", says="TimeoutError")
-def a_timeout_of_the_users_own_is_no_fallout(rank):
+def a_timeout_of_the_users_own_is_no_secondary_error(rank):
     if rank == 0:
         raise TimeoutError("the download timed out")  # blame
     dist.barrier()
