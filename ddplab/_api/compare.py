@@ -18,12 +18,12 @@ from ddplab._api.run import Run, RunError, announce, report_of
 from ddplab._compare.backups import Backups, Listing
 from ddplab._compare.plugin import ComparisonPlugin
 from ddplab._compare.records import RunConfig
-from ddplab._diagnose.rules.differs_from_one_process import NAME
 from ddplab._display import notebook
 from ddplab._launcher import system
 from ddplab._launcher.job import Options
 from ddplab._trace import words
 from ddplab._trace.errors import InputError
+from ddplab._trace.findings import KIND
 
 DISK = 2000.0  # By default, the saved gradients and weights may take this many megabytes.
 
@@ -83,8 +83,8 @@ def compared(
         raise InputError("A comparison with one process needs at least 2 ranks.")
     if isinstance(disk, bool) or not isinstance(disk, int | float) or not 0 < disk < 1e12:
         raise InputError(f"disk must be a positive number of megabytes, not {disk!r}.")
-    if NAME in options.ignore:
-        raise InputError(f"A comparison that ignores {NAME} would say nothing.")
+    if KIND in options.ignore:
+        raise InputError(f"A comparison that ignores {KIND} would say nothing.")
     first_run: list[Run] = []
 
     def launch_once(options: Options, plugin: ComparisonPlugin) -> Launched:
