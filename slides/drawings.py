@@ -5,7 +5,7 @@ Each shows what an example's ranks did, unless its title calls it a diagram or a
 
 from collections.abc import Sequence
 
-from ddplab._display.figures.canvas import MARGIN, WIDTH, Picture, Sheet
+from ddplab._display.figures.canvas import MARGIN, WIDTH, Canvas, Picture
 from ddplab._display.palette import ALARM, FAINT, INK, PALE, PALE_ALARM, ink_on, rank_colour
 from ddplab.course import runs
 from slides.examples import EXAMPLES
@@ -17,7 +17,7 @@ _ROW = 74
 
 def one_program() -> Picture:
     """Three ranks run the same lines on their own data, and meet in a collective."""
-    sheet = Sheet("Three copies of one program meet in an all_reduce")
+    sheet = Canvas("Three copies of one program meet in an all_reduce")
     top, outputs = sheet.top, EXAMPLES["one_program"].run.outputs
     for rank, output in enumerate(outputs):
         left, colour = MARGIN + 332 * rank, rank_colour(rank)
@@ -92,7 +92,7 @@ def pipeline() -> Picture:
 def _rows(
     title: str, rows: dict[str, Sequence[Card]], each: int, headings: dict[float, str] | None = None
 ) -> Picture:
-    sheet, left = Sheet(title), 160
+    sheet, left = Canvas(title), 160
     y = sheet.top + 40
     for place, heading in (headings or {}).items():
         sheet.text(left + each * place, y - 22, heading, size=17, ha="center")
@@ -105,7 +105,7 @@ def _rows(
     return sheet.finish(y + MARGIN)
 
 
-def _draw_card(sheet: Sheet, x: float, y: float, width: int, text: str, rank: int | None) -> None:
+def _draw_card(sheet: Canvas, x: float, y: float, width: int, text: str, rank: int | None) -> None:
     box, font = (x + 3, y + 3, x + width - 3, y + _ROW - 3), {"size": 20, "ha": "center"}
     if rank is None:
         sheet.box(*box, fc="white", ec=FAINT, lw=1, hatch="//")
@@ -117,7 +117,7 @@ def _draw_card(sheet: Sheet, x: float, y: float, width: int, text: str, rank: in
 
 def ghost() -> Picture:
     """A diagram of the processes on one node."""
-    sheet = Sheet("A diagram: a launcher ends its ranks only while it lives")
+    sheet = Canvas("A diagram: a launcher ends its ranks only while it lives")
     top, font = sheet.top, {"size": 18, "ha": "center"}
     for middle, is_alive in ((250, True), (750, False)):
         ground, line = (PALE, "-") if is_alive else (PALE_ALARM, ":")

@@ -10,9 +10,8 @@ from typing import Any
 
 import click
 
-from ddplab._cli import doctor
+from ddplab._cli import doctor, lab
 from ddplab._cli.explain import explain, record
-from ddplab._cli.lab import lab
 from ddplab._cli.run import compare, run
 from ddplab._trace.errors import ExplainedError
 
@@ -36,7 +35,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[run, compare, record, explain, lab, doctor.doctor],
+    commands=[run, compare, record, explain, lab.lab, doctor.doctor],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="ddplab")

@@ -182,7 +182,7 @@ class Refusals:
             raise error
 
 
-def behind(error: BaseException | None) -> Misplaced | None:
+def device_bug_behind(error: BaseException | None) -> Misplaced | None:
     """The device bug that led to an exception, if any.
 
     We follow the chain of causes, because torchmetrics, for one, catches our error and raises

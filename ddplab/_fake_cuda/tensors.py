@@ -5,7 +5,7 @@ There are three parts:
 1. `answer_query` handles `tensor.device`, `tensor.is_cuda` and their like, from the tensor's mark.
 2. `install_constructors` covers `from_numpy`, `Tensor(...)` and `FloatTensor(...)`. These bypass a
    TorchFunctionMode, so each needs its own patch.
-3. `install_loading` and `mark_what_was_shipped` cover tensors that come from a DataLoader, from a
+3. `install_loading` and `mark_received_tensors` cover tensors that come from a DataLoader, from a
    checkpoint, or from the process that launched the ranks.
 """
 
@@ -255,7 +255,7 @@ def _watch_storages(marks: Marks) -> None:
     torch.UntypedStorage.device = property(device_of)  # type: ignore[assignment]
 
 
-def mark_what_was_shipped(marks: Marks) -> None:
+def mark_received_tensors(marks: Marks) -> None:
     """Mark the tensors that the launching process has sent as certainly being on the CPU."""
     for tensor in cpython.instances_of(torch.Tensor):
         if marks.of(tensor) == PROBABLY_CPU:  # Unpickling gives a tensor this mark.

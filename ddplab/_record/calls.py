@@ -25,7 +25,7 @@ import torch.distributed as dist
 
 from ddplab._record import private
 from ddplab._record.groups import Groups
-from ddplab._record.observers import Made
+from ddplab._record.observers import RecordedCall
 from ddplab._record.operators import (
     LOCAL,
     OPERATORS,
@@ -288,7 +288,7 @@ class _Kernel:
         frame: FrameType | None,
         in_backward: bool,
         is_batched: bool,
-    ) -> tuple[Made, bool]:
+    ) -> tuple[RecordedCall, bool]:
         """Record that the call starts. Also return whether its caller goes on without waiting."""
         op = self._operator.op
         site, continues = self._recorder.call_site(frame, in_backward)
@@ -307,7 +307,9 @@ class _Kernel:
             arguments = arguments._replace(bounded=True)
         number = self._recorder.begin(arguments, site, source, continues, thread, not is_async)
         tensors = given[self._names[0]]
-        return Made(number, op, group.name, arguments, tensors, site, frame, in_backward), is_async
+        return RecordedCall(
+            number, op, group.name, arguments, tensors, site, frame, in_backward
+        ), is_async
 
     def _bucket_arguments(self, given: dict[str, Any], group: Group) -> Arguments:
         """The arguments of a call for one of DDP's buckets, the flat tensors that DDP sends.

@@ -15,7 +15,7 @@ from ddplab._compare.capture.context import Context
 from ddplab._compare.capture.forwards import Forward, ForwardHooks
 from ddplab._compare.records import PrintedLine
 from ddplab._record import checksums
-from ddplab._record.observers import Made, Observer
+from ddplab._record.observers import Observer, RecordedCall
 
 _MAX_LINES = 10_000  # We keep this many lines from the start of a log, and as many from its end.
 _MAX_LINE_LENGTH = 2000
@@ -43,7 +43,7 @@ class PrintHooks(Observer):
     def on_step(self, optimizer: Any) -> None:
         self._reductions_checksum = None
 
-    def on_call(self, call: Made) -> None:
+    def on_call(self, call: RecordedCall) -> None:
         # A DDP communication hook may send gradients in a coarser dtype than the model's.
         if call.in_backward:
             for tensor in checksums.tensors_in(call.tensors):
@@ -52,7 +52,7 @@ class PrintHooks(Observer):
         elif _is_a_reduction(call):
             self._reductions_checksum = self._reductions_checksum or 0
 
-    def on_result(self, call: Made) -> None:
+    def on_result(self, call: RecordedCall) -> None:
         if not _is_a_reduction(call):
             return
         for tensor in checksums.tensors_in(call.tensors):
@@ -95,7 +95,7 @@ class PrintHooks(Observer):
         return line, list(recent.forwards)[-4:]
 
 
-def _is_a_reduction(call: Made) -> bool:
+def _is_a_reduction(call: RecordedCall) -> bool:
     """Whether this call may combine the ranks' values into a result that the job then prints.
 
     Reductions and gathers count, and so does a broadcast in the user's own code. A library's

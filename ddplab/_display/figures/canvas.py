@@ -177,7 +177,7 @@ def wrapped(text: str, room: float, **font: Any) -> list[str]:
     return lines
 
 
-class Sheet:
+class Canvas:
     """A diagram with a title. It is WIDTH pixels wide, and gets its height in `finish`."""
 
     def __init__(self, title: str, colour: str = INK) -> None:
@@ -319,7 +319,7 @@ class Circle:
         return x + self._radii[0] * math.cos(angle), y + self._radii[1] * math.sin(angle)
 
 
-def arrow_along(canvas: Sheet, path: list[Point], colour: str, thickness: float = 2.5) -> None:
+def arrow_along(canvas: Canvas, path: list[Point], colour: str, thickness: float = 2.5) -> None:
     head = 22 + 2.5 * thickness
     shaft = [point for point in path if math.dist(point, path[-1]) > head / 2] or path[:1]
     canvas.line(shaft, colour, lw=thickness, zorder=3)

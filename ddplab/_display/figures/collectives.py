@@ -22,10 +22,10 @@ from ddplab._display.figures.canvas import (
     MARGIN,
     WIDTH,
     Box,
+    Canvas,
     Circle,
     Picture,
     Point,
-    Sheet,
     arrow_along,
     rank_rows,
     titled_figure,
@@ -64,7 +64,7 @@ def _owners_of(value: int) -> list[int]:
 
 def collective_between_gpus(title: str, before: Rows, after: Rows) -> Picture:
     """The ranks as GPUs, with an arrow from each rank to every rank that gets its data."""
-    canvas = Sheet(title)
+    canvas = Canvas(title)
     gpus, bottom = _draw_nodes(canvas, len(before))
     for rank, (left, top, _, _) in enumerate(gpus):
         for y, name, values in ((top + 52, "before", before), (top + 92, "after", after)):
@@ -79,7 +79,7 @@ def collective_between_gpus(title: str, before: Rows, after: Rows) -> Picture:
 def barrier(times: Sequence[tuple[float, float]]) -> Picture:
     """A barrier between GPUs. `times` says when each rank entered and left it, in seconds."""
     last = max(range(len(times)), key=lambda rank: times[rank][0])
-    canvas = Sheet(f"barrier: no data moves, and nobody leaves until rank {last} has come")
+    canvas = Canvas(f"barrier: no data moves, and nobody leaves until rank {last} has come")
     gpus, bottom = _draw_nodes(canvas, len(times))
     for (left, top, _, _), (came, went) in zip(gpus, times, strict=True):
         for y, name, seconds in ((top + 52, "came", came), (top + 92, "left", went)):
@@ -93,7 +93,7 @@ def barrier(times: Sequence[tuple[float, float]]) -> Picture:
     return canvas.finish(canvas.paragraph(bottom + 8, note + _ONLY_A_DRAWING) + MARGIN)
 
 
-def _draw_nodes(canvas: Sheet, count: int) -> tuple[list[Box], float]:
+def _draw_nodes(canvas: Canvas, count: int) -> tuple[list[Box], float]:
     """Draw `count` GPUs, two in each node. Returns the GPUs' boxes, and the y below them."""
     gpus: list[Box] = []
     for rank in range(count):
@@ -122,7 +122,7 @@ def _draw_nodes(canvas: Sheet, count: int) -> tuple[list[Box], float]:
     return gpus, top + _NODE_HEIGHT
 
 
-def _draw_values(canvas: Sheet, left: float, y: float, values: Sequence[int]) -> None:
+def _draw_values(canvas: Canvas, left: float, y: float, values: Sequence[int]) -> None:
     if not values:
         canvas.text(left, y, "nothing", FAINT, size=12)
     for number, value in enumerate(values):
@@ -205,7 +205,7 @@ def all_reduce_step(way: str, steps: Sequence[AllReduceStep], time: float) -> Pi
     done, now = math.floor(time), math.ceil(time)
     held, count = steps[done].held, len(steps[0].held)
     cell = 26 if count < 5 else 21
-    canvas = Sheet(_all_reduce_title(way, steps, now, has_arrived=done == now))
+    canvas = Canvas(_all_reduce_title(way, steps, now, has_arrived=done == now))
     size = max(cell * count + 44, 134), cell * count + 62
     circle = Circle(count, size, canvas.top, (340 if count < 5 else 400, _VERTICAL_RADII[count]))
 
@@ -252,7 +252,7 @@ def _all_reduce_title(way: str, steps: Sequence[AllReduceStep], now: int, has_ar
 
 
 def _draw_rank(
-    canvas: Sheet, box: Box, rank: int, chunks: list[int], arrived: list[int], cell: float
+    canvas: Canvas, box: Box, rank: int, chunks: list[int], arrived: list[int], cell: float
 ) -> None:
     left, top, right, _ = box
     colour, count = rank_colour(rank), len(chunks)
@@ -290,7 +290,7 @@ def _message_width(message: Message) -> float:
     return width(name, 12, bold=True) + 10 + _MESSAGE_CELL * len(owners)
 
 
-def _draw_message(canvas: Sheet, middle: Point, message: Message) -> None:
+def _draw_message(canvas: Canvas, middle: Point, message: Message) -> None:
     (name, owners), (x, y), half = _contents(message), middle, _message_width(message) / 2
     canvas.box(x - half - 2, y - 13, x + half + 3, y + 13, fc="white", ec=INK, lw=1.5, zorder=5)
     start = x + half - _MESSAGE_CELL * len(owners)
@@ -300,7 +300,7 @@ def _draw_message(canvas: Sheet, middle: Point, message: Message) -> None:
         _draw_square(canvas, place, _MESSAGE_CELL, owner, is_held=True)
 
 
-def _draw_square(canvas: Sheet, middle: Point, side: float, owner: int, is_held: bool) -> None:
+def _draw_square(canvas: Canvas, middle: Point, side: float, owner: int, is_held: bool) -> None:
     (x, y), half, colour = middle, side / 2 - 1, rank_colour(owner)
     canvas.box(x - half, y - half, x + half, y + half, fc=colour if is_held else PALE, zorder=6)
     if is_held:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from matplotlib.ticker import MaxNLocator
 
-from ddplab._display.figures.canvas import MARGIN, WIDTH, Picture, Sheet, width
+from ddplab._display.figures.canvas import MARGIN, WIDTH, Canvas, Picture, width
 from ddplab._display.palette import FAINT, INK, PALE, RULE, ink_on, rank_colour
 from ddplab._trace import words
 
@@ -37,7 +37,7 @@ class Timing(NamedTuple):
 
 
 def draw(timings: Sequence[Timing]) -> Picture:
-    canvas = Sheet(_title(timings[0]))
+    canvas = Canvas(_title(timings[0]))
     end = max(timing.optimizer for timing in timings)
 
     def x(seconds: float) -> float:
@@ -77,7 +77,7 @@ def _title(timing: Timing) -> str:
 
 
 def _draw_rank(
-    canvas: Sheet, x: Callable[[float], float], top: float, timing: Timing, colour: str
+    canvas: Canvas, x: Callable[[float], float], top: float, timing: Timing, colour: str
 ) -> float:
     def bar(
         y: float, start: float, end: float, names: list[str], ink: str, **style: object

@@ -15,7 +15,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ddplab._display.figures.canvas import LINE, MARGIN, WIDTH, Picture, Sheet, shortened, width
+from ddplab._display.figures.canvas import LINE, MARGIN, WIDTH, Canvas, Picture, shortened, width
 from ddplab._display.palette import ALARM, FAINT, INK
 from ddplab._display.report.contents import plain
 from ddplab._trace import words
@@ -111,7 +111,7 @@ def as_text(sweep: Map) -> str:
 
 
 def draw(sweep: Map) -> Picture:
-    canvas = Sheet(sweep.summary)
+    canvas = Canvas(sweep.summary)
     keyword = shortened(sweep.last_keyword, 180)
     left = MARGIN + max(width(keyword), width("64 ranks")) + 14
     room = WIDTH - MARGIN - left
@@ -140,7 +140,7 @@ def draw(sweep: Map) -> Picture:
 
 
 def _draw_grid(
-    canvas: Sheet, sweep: Map, labels: dict[Key, str], corner: tuple[float, float], each: float
+    canvas: Canvas, sweep: Map, labels: dict[Key, str], corner: tuple[float, float], each: float
 ) -> float:
     """Draw these columns, each `each` pixels wide, for all world sizes. Returns the y below."""
     left, y = corner

@@ -17,8 +17,8 @@ from ddplab._display.figures.canvas import (
     LINE,
     MARGIN,
     WIDTH,
+    Canvas,
     Picture,
-    Sheet,
     scaled_with_text,
     shortened,
     width,
@@ -195,7 +195,7 @@ class _Timeline:
         matches = [matched for _, matched in self._matches]
         self._lanes = layout.lanes(report, matches)
 
-        self.canvas = Sheet(layout.title(report, self._lanes, matches))
+        self.canvas = Canvas(layout.title(report, self._lanes, matches))
         self._top = self._draw_labels()
         self._lanes_bottom = self._top + _LANE * len(self._lanes)
         self._y = {

@@ -8,9 +8,9 @@ from ddplab._display.figures.canvas import (
     LINE,
     MARGIN,
     Box,
+    Canvas,
     Circle,
     Picture,
-    Sheet,
     arrow_along,
     shortened,
 )
@@ -34,9 +34,9 @@ def draw(report: Report, finding: Finding) -> Picture:
     endings = layout.rank_endings(report.trace)
     whom = "other" if len(finding.cycle) == 2 else "next"
     if finding.is_replayed:
-        canvas = Sheet(f"Replayed in order, each rank waits for the {whom}")
+        canvas = Canvas(f"Replayed in order, each rank waits for the {whom}")
     else:
-        canvas = Sheet(f"Each rank waits for the {whom}, so none can go on")
+        canvas = Canvas(f"Each rank waits for the {whom}, so none can go on")
 
     boxes = [[rank] for rank in finding.cycle]
     # A long cycle does not fit, so the ranks in its middle share one box.
@@ -61,7 +61,7 @@ def draw(report: Report, finding: Finding) -> Picture:
     return canvas.finish(canvas.paragraph(circle.bottom + 6, note) + MARGIN)
 
 
-def _draw_rank(canvas: Sheet, box: Box, rank: int, finding: Finding) -> None:
+def _draw_rank(canvas: Canvas, box: Box, rank: int, finding: Finding) -> None:
     left, top, right, bottom = box
     site = next(site for site in finding.sites if rank in site.ranks and site.op)
     colour, room = rank_colour(rank), right - left - 20

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import msgspec
 import psutil
 
-from ddplab._record.observers import Made, Observer
+from ddplab._record.observers import Observer, RecordedCall
 from ddplab._record.patching import patch
 from ddplab._record.recorder import Recorder
 from ddplab._trace.events import Injected, Stack
@@ -127,7 +127,7 @@ class EmulatedLink(Observer):
         finally:
             del self._batches[threading.get_ident()]
 
-    def on_call(self, call: Made) -> None:
+    def on_call(self, call: RecordedCall) -> None:
         if call.op in ("send", "recv"):
             channel, size = f"{call.group}/{call.given.tag}", sum(t.nbytes for t in call.tensors)
             ends = self._rank, call.number, call.op == "send", call.given.peer

@@ -77,7 +77,7 @@ def _write_error(job: Job, recorder: Recorder, error: BaseException) -> None:
     if job.options.rehearse:
         from ddplab._fake_cuda import refusals
 
-        if misplaced := refusals.behind(error):
+        if misplaced := refusals.device_bug_behind(error):
             recorder.write(misplaced)
     recorder.write(Raised(time.time(), job.sources.error(error)))
 

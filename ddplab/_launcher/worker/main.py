@@ -54,7 +54,7 @@ def run_function(job: Job, folder: Folder, recorder: Recorder, groups: Groups) -
     if marks:
         from ddplab._fake_cuda import tensors
 
-        tensors.mark_what_was_shipped(marks)
+        tensors.mark_received_tensors(marks)
     for plugin in job.plugins:
         plugin.before_program()
     # all_gather_object and torch.save use plain pickle, which looks for classes in `__main__`.

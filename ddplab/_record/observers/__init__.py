@@ -14,7 +14,7 @@ from ddplab._record.operators import Arguments
 from ddplab._trace.events import Activity, Stack
 
 
-class Made(NamedTuple):
+class RecordedCall(NamedTuple):
     """A call that has just been recorded, as observers see it."""
 
     number: int
@@ -38,10 +38,10 @@ class Observer:
     def on_before_call(self, op: str, stack: Stack) -> None:
         """A call is about to be recorded."""
 
-    def on_call(self, call: Made) -> None:
+    def on_call(self, call: RecordedCall) -> None:
         """A call has been recorded, and is about to start."""
 
-    def on_result(self, call: Made) -> None:
+    def on_result(self, call: RecordedCall) -> None:
         """A blocking call has ended."""
 
     def on_waited(self, call: int) -> None:

@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import Subset
 
 from ddplab._record import checksums
-from ddplab._record.observers import Made, Observer
+from ddplab._record.observers import Observer, RecordedCall
 from ddplab._record.recorder import Recorder
 from ddplab._trace.events import Activity, Counted, Pass, PassEnd, Stack
 
@@ -108,7 +108,7 @@ class Samplers(Observer):
         if saw_no_grad and begun.padded_length:
             self._padded_length, self._sums_left = begun.padded_length, _SUMS_LOOKED_AT
 
-    def on_result(self, call: Made) -> None:
+    def on_result(self, call: RecordedCall) -> None:
         if not self._sums_left or call.op not in ("all_reduce", "reduce"):
             return
         if checksums.is_capturing():

@@ -22,7 +22,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from ddplab._record import checksums
-from ddplab._record.observers import Made, Observer
+from ddplab._record.observers import Observer, RecordedCall
 from ddplab._record.operators import first_tensor
 from ddplab._record.patching import never_compile
 from ddplab._record.recorder import Recorder
@@ -120,7 +120,7 @@ class Replicas(Observer):
                 replica.forward = self._recorder.here().stack
                 self._awaits_gradient = replica
 
-    def on_call(self, call: Made) -> None:
+    def on_call(self, call: RecordedCall) -> None:
         if call.op not in ("send", "recv"):
             self._collectives[call.group] += 1
         if call.in_backward and (replica := self._awaits_gradient):

@@ -19,7 +19,7 @@ from types import CodeType, FrameType
 
 from ddplab._record import cpython
 from ddplab._record.call_sites import DDPLAB_FILES, DISTRIBUTED_FILES, CallSite, ancestors
-from ddplab._record.observers import Made, Observer
+from ddplab._record.observers import Observer, RecordedCall
 from ddplab._record.operators import COMBINING
 from ddplab._record.recorder import Recorder
 from ddplab._record.sources import printable
@@ -41,7 +41,7 @@ class ValueNames(Observer):
         self._counts: Counter[int] = Counter()
         self._variables: dict[int, list[tuple[str, ...]]] = {}
 
-    def on_call(self, call: Made) -> None:
+    def on_call(self, call: RecordedCall) -> None:
         combines = call.op in COMBINING and not (call.in_backward or call.place.waited_in_cpp)
         if combines and (values := self._read(call.place, call.frame)):
             self._recorder.write(ev.Names(call.number, values))
