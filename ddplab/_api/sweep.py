@@ -3,6 +3,8 @@
 Many distributed bugs appear only for some sizes, for example when 10 samples do not divide evenly
 among 3 ranks. `sweep(fn, length=range(1, 13))` tries every length at every world size, and compares
 each result with the result on one process.
+
+Only rank 0's return value is compared. To follow a whole training run step by step, use `compare`.
 """
 
 import functools
@@ -10,10 +12,9 @@ import inspect
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from ddplab._api.launch import run_function
-from ddplab._api.one_process import compare_results
 from ddplab._api.run import Run, report_of
 from ddplab._display import notebook
 from ddplab._display.report import text
@@ -277,3 +278,29 @@ def _options(size: int, given: Mapping[str, Any]) -> Options:
     if unknown := [name for name in given if name not in allowed]:
         raise TypeError(f"launch_options takes {words.listing(allowed)}, not {unknown[0]!r}.")
     return Options(size, **given)
+
+
+# Comparing one result with the result on one process. The course's playground uses this too.
+
+
+class ResultComparison(NamedTuple):
+    """Both fields are empty if the results agree."""
+
+    difference: str = ""  # For example, "result['acc'] is 0.7, not 0.9".
+    why_not_compared: str = ""  # This text completes the sentence "not compared, because ...".
+
+
+def compare_results(run: Run, reference: Run) -> ResultComparison:
+    """Find the first difference that rounding cannot explain. `run` must have finished."""
+    # This import loads NumPy, which `import ddplab` should not have to wait for.
+    from ddplab._compare.differences import ROUNDING, differences
+
+    if reference.status != "ok":
+        return ResultComparison(why_not_compared="one process did not finish")
+    result, expected = run.results[0], reference.results[0]
+    if result is None and expected is None:
+        return ResultComparison(why_not_compared="the function returns nothing")
+    try:
+        return ResultComparison(difference=next(differences(result, expected, ROUNDING), ""))
+    except Exception as error:  # The result's class can define an == that raises anything.
+        return ResultComparison(why_not_compared=f"== on the results raises {type(error).__name__}")

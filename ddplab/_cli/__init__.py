@@ -11,8 +11,7 @@ from typing import Any
 import click
 
 from ddplab._cli import doctor, lab
-from ddplab._cli.explain import explain, record
-from ddplab._cli.run import compare, run
+from ddplab._cli.jobs import compare, explain, record, run
 from ddplab._trace.errors import ExplainedError
 
 

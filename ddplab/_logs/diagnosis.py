@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from ddplab._logs import errors, exits, watchdog
 from ddplab._logs.errors import Errors
 from ddplab._logs.exits import Exits
-from ddplab._logs.known_errors.secondary import REMOTE_ERROR
+from ddplab._logs.known_errors import REMOTE_ERROR
 from ddplab._logs.reading import MOST_RANKS, RANK_PREFIX, Candidate, Priority, windows
 from ddplab._logs.watchdog import Watchdogs
 from ddplab._trace.findings import Finding, Status

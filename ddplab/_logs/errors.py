@@ -15,9 +15,13 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from ddplab._logs import reading
-from ddplab._logs.known_errors import KNOWN_ERRORS, KnownError
-from ddplab._logs.known_errors.programs import MISMATCH
-from ddplab._logs.known_errors.secondary import UNREADABLE_OBJECT, WATCHDOG
+from ddplab._logs.known_errors import (
+    KNOWN_ERRORS,
+    MISMATCH,
+    UNREADABLE_OBJECT,
+    WATCHDOG,
+    KnownError,
+)
 from ddplab._logs.reading import Candidate, Position, Priority, Window, Writer, wrappable
 from ddplab._logs.tracebacks import Raised, Tracebacks
 from ddplab._logs.watchdog import WatchdogState

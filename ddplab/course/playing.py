@@ -12,8 +12,8 @@ from typing import Any
 import torch.distributed as dist
 
 from ddplab import broken
-from ddplab._api.one_process import compare_results
 from ddplab._api.run import Run, report_of
+from ddplab._api.sweep import compare_results
 from ddplab._display.report.html import Outcome, Trial
 from ddplab._trace import words
 from ddplab._trace.faults import Delay, Fault, Kill

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 import ddplab
 from ddplab import patterns as p
-from ddplab.course.checker import attempts
+from ddplab.course.checker import checking
 from ddplab.course.exercises import EXERCISES
 from ddplab.course.exercises.kinds import Solve
 from tests.course.answering import is_mystery, solution, verdict
@@ -103,12 +103,12 @@ SOLVED = [n for n, e in EXERCISES.items() if isinstance(e, Solve) and n != "foll
 
 @pytest.mark.parametrize("name", sampled(SOLVED, slow=SOLVED[::10]))
 def test_each_solution_passes_with_its_inputs_on_simulated_gpus(name, monkeypatch):
-    packed = attempts._packed
+    packed = checking._packed
 
     def on_the_gpu(given):  # A mystery's script must move its own model.
         return pickle.dumps(OnTheGpu(packed(given), with_models=not is_mystery(name)))
 
-    monkeypatch.setattr(attempts, "Options", functools.partial(attempts.Options, rehearse=True))
-    monkeypatch.setattr(attempts, "_packed", on_the_gpu)
+    monkeypatch.setattr(checking, "Options", functools.partial(checking.Options, rehearse=True))
+    monkeypatch.setattr(checking, "_packed", on_the_gpu)
     result = verdict(name, solution(name))
     assert result.passed, result.message

@@ -25,8 +25,12 @@ from ddplab._diagnose.evidence import (
 )
 from ddplab._diagnose.mismatch import Mismatch
 from ddplab._diagnose.rank_state import is_fallout, raised_at_last_call, rank_state
-from ddplab._logs.known_errors import UNREADABLE_FILE, UNUSED_PARAMETERS, cause_in_a_run
-from ddplab._logs.known_errors.programs import WITHOUT_A_GPU
+from ddplab._logs.known_errors import (
+    UNREADABLE_FILE,
+    UNUSED_PARAMETERS,
+    WITHOUT_A_GPU,
+    cause_in_a_run,
+)
 from ddplab._trace import words
 from ddplab._trace.events import Call, Misplaced, Pretended
 from ddplab._trace.findings import RANK_FAILED, Finding

@@ -5,8 +5,10 @@ ranks' new events, and asks whether the run is over. Then it has the ranks stopp
 their output and results.
 """
 
+import codecs
 import collections
 import contextlib
+import pickle
 import signal
 import threading
 import time
@@ -17,10 +19,9 @@ from typing import Protocol
 
 from ddplab._launcher import protocol, system
 from ddplab._launcher.client.connection import connect
-from ddplab._launcher.client.output import Output
 from ddplab._launcher.client.worker_group import SelfLaunchedGroup, WorkerGroup
 from ddplab._launcher.job import Job
-from ddplab._launcher.protocol import Folder, RankExited
+from ddplab._launcher.protocol import DISPLAY_MARKER, Folder, RankExited
 from ddplab._trace.errors import LaunchError
 from ddplab._trace.report import Shown
 from ddplab._trace.trace import Trace
@@ -244,3 +245,54 @@ class _Supervisor:
         if not self._connection.close(_TO_CLEAN_UP):
             system.kill_group(self._agent)
         self._folder.remove()  # It is still there if the agent was killed.
+
+
+# A rank's output. If a rank prints a flood of text, only the start and the end are kept.
+
+
+KEPT = 1 << 19  # bytes at each end
+_MOST_DISPLAYS = 100
+
+
+class Output:
+    def __init__(self) -> None:
+        decoder = codecs.getincrementaldecoder("utf-8")
+        self._decoders = [decoder(errors="replace"), decoder(errors="replace")]
+        self._head = bytearray()
+        self._tail = bytearray()
+        self._dropped = 0
+
+    def add(self, stream: int, data: bytes) -> str:
+        """Keep a chunk of standard output (0) or error (1), and return its text."""
+        text = self._decoders[stream].decode(data)
+        encoded = text.encode()
+        room = KEPT - len(self._head)
+        self._head += encoded[:room]
+        self._tail += encoded[room:]
+        if (excess := len(self._tail) - KEPT) > 0:
+            del self._tail[:excess]
+            self._dropped += excess
+        return text
+
+    def __str__(self) -> str:
+        gap = f"\n[ddplab left out {self._dropped:,} bytes here]\n" if self._dropped else ""
+        return (self._head + gap.encode() + self._tail).decode(errors="ignore")
+
+    def with_displays(self, folder: Folder, rank: int) -> tuple[str, list[Shown]]:
+        """The text without its display markers, and the value that each marker stood for."""
+        text, *rest = DISPLAY_MARKER.split(str(self))
+        places: dict[str, int] = {}
+        too_many = len(rest) // 2 - _MOST_DISPLAYS
+        for name, following in zip(rest[::2], rest[1::2], strict=True):
+            if len(places) == _MOST_DISPLAYS // 2 and too_many > 0:
+                text += f"[ddplab left out {too_many:,} displays from here on]\n"
+            places[name] = len(text)
+            text += following
+        names = list(places)
+        names[_MOST_DISPLAYS // 2 : -_MOST_DISPLAYS // 2] = []
+        files = {name: folder.display(rank, name) for name in names}
+        return text, [
+            Shown([rank], places[name], pickle.loads(file.read_bytes()))
+            for name, file in files.items()
+            if file.exists()
+        ]
