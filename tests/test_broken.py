@@ -105,7 +105,7 @@ def test_a_hang_or_an_error_shows_at_each_size_that_it_states(name):
 @pytest.mark.parametrize("twin", TWINS, ids=broken.names())
 def test_a_twin_shows_its_symptom_cause_cure_and_sizes(twin):
     assert twin.world_size in twin.sizes
-    for label in ("Symptom", "Cause", "Cure", "It shows"):
+    for label in ("Symptom", "Cause", "Fix", "It shows"):
         assert f"\n{label}: " in repr(twin) and f"<b>{label}:</b>" in twin._repr_html_()
     assert repr(twin).endswith(broken.diff(twin.name))
 

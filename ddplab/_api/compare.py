@@ -84,7 +84,9 @@ def compared(
     if isinstance(disk, bool) or not isinstance(disk, int | float) or not 0 < disk < 1e12:
         raise InputError(f"disk must be a positive number of megabytes, not {disk!r}.")
     if KIND in options.ignore:
-        raise InputError(f"A comparison that ignores {KIND} would say nothing.")
+        raise InputError(
+            f"{KIND} cannot be ignored here, because it is the finding that a comparison looks for."
+        )
     first_run: list[Run] = []
 
     def launch_once(options: Options, plugin: ComparisonPlugin) -> Launched:

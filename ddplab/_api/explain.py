@@ -71,7 +71,10 @@ def _diagnose_best_files(
     kinds = {file: _kind(file, is_named=file in named) for file in files}
     if saved := [file for file in files if kinds[file] == "saved"]:
         if len(saved) > 1:
-            raise InputError(f"{saved[0]} and {saved[1]} are different runs. Name one.")
+            raise InputError(
+                f"{saved[0]} and {saved[1]} are different runs. Name the one that you want to "
+                "explain."
+            )
         return _without(report_of(load(saved[0])), ignore), saved
     if dumped := [file for file in files if kinds[file] == "dump"]:
         return _dumps(dumped, ignore), dumped
@@ -146,8 +149,9 @@ def explain_logs(files: Iterable[IO[str]], name: str, ignore: Collection[str] = 
     status, findings = diagnose_log(log)
     if not findings:
         raise InputError(
-            f"{name} holds nothing that ddplab recognises: no recording, saved run or Flight "
-            "Recorder dump, and no watchdog line, traceback, exit code or known error."
+            f"{name} holds nothing that ddplab recognises. ddplab can read a recording, a saved "
+            "run, a Flight Recorder dump, or a log that contains a watchdog message, a "
+            "traceback, an exit code or a known error."
         )
     trace = Trace(log.world_size)
     trace.is_recording = True
@@ -214,7 +218,8 @@ def _dumps(files: list[Path], ignore: Collection[str]) -> Run:
         )
         if rank is None or rank in by_rank or rank > MOST_RANKS:
             raise InputError(
-                f"Cannot tell whose dump {file} is. Name them rank_0, rank_1 and so on."
+                f"ddplab cannot tell which rank wrote the dump {file}. Name the files rank_0, "
+                "rank_1 and so on."
             )
         by_rank[rank] = dump
     return Run(report(flight_recorder.read(by_rank), ignore=ignore))

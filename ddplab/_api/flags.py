@@ -22,7 +22,7 @@ FLAGS = {
     "--timeout": Flag("timeout", "Seconds that a rank may wait in one call.", "S", float),
     "--deadline": Flag("deadline", "Seconds for the whole run.", "S", float),
     "--let-hang": Flag("let_hang", "Wait for the backend's own timeout and error."),
-    "--fresh": Flag("fresh", "Start new interpreters instead of forking warm ones."),
+    "--fresh": Flag("fresh", "Start each rank as a new Python interpreter. This is slower."),
     "--rehearse": Flag("rehearse", "Run GPU code on the CPU, with simulated GPUs and NCCL."),
     "--backend": Flag("backend", "gloo (the default) or nccl.", "NAME"),
     "--device": Flag("device", "cpu (the default) or cuda.", "NAME"),
@@ -41,7 +41,12 @@ FLAGS = {
         "BANDWIDTH[,LATENCY]",
     ),
     "--ignore": Flag("ignore", f"Hide one of {', '.join(KINDS)}.", "KIND", repeats=True),
-    "--library": Flag("libraries", "Never blame or quote this code.", "PATH", repeats=True),
+    "--library": Flag(
+        "libraries",
+        "Treat this code as a library, so reports do not point into it.",
+        "PATH",
+        repeats=True,
+    ),
 }
 _NUMBER = r"((?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)"
 

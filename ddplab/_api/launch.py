@@ -132,9 +132,9 @@ def run_script(
         if error and error.type == CannotFollowError.__name__:
             program = shlex.join(["-m", *argv] if is_module else argv)
             raise InputError(
-                f"{argv[0]} starts its own ranks{at_line(error.stack)}, {error.message}\n"
-                f"To follow it as it is, without a rehearsal or a comparison:\n"
-                f"    ddplab record recording {program}\n    ddplab explain recording"
+                f"{argv[0]} starts its own ranks{at_line(error.stack)}, {error.message}\nYou can "
+                "still diagnose it, though without simulated GPUs or a comparison:\n    ddplab "
+                f"record recording {program}\n    ddplab explain recording"
             )
     if options.world_size > 1:
         found.doubt = summary.doubt(found.trace)

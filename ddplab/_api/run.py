@@ -44,7 +44,7 @@ class Run:
         if self.status != "ok":
             raise RunError(self)
         if self._results is None:
-            raise RunError(self, "A saved or recorded run holds a trace, but no results.")
+            raise RunError(self, "A saved or recorded run holds the ranks' calls, but no results.")
         return self._results
 
     @property

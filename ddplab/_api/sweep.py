@@ -165,7 +165,9 @@ class Sweep:
             self.verdicts[key], self._differences[key] = "differs", difference
         elif reason:
             self._not_compared[key] = reason
-            note = f"Where {reason}, no result was compared: such a run is ok if it finished."
+            note = (
+                f"Where {reason}, no result was compared. Such a run counts as ok if it finished."
+            )
             if note not in self.notes:
                 self.notes.append(note)
 
@@ -217,8 +219,9 @@ def _notes_if_not_repeatable(second: Run, first: Run) -> list[str]:
     if not difference:
         return []
     return [
-        f"One process does not agree with itself: on a second run, its {difference}. So "
-        '"differs" says nothing of the ranks. Set a seed, and return no times.'
+        f'One process does not agree with itself: on a second run, its {difference}. So "differs" '
+        "does not show a bug in how the ranks work together. Set a seed, and do not return "
+        "timings."
     ]
 
 

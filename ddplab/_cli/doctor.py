@@ -153,7 +153,11 @@ def leftovers() -> str:
     ranks = rank_processes()
     if orphans := [process for process in ranks if process.is_orphan]:
         lines = (f"pid {p.pid}, rank {p.rank}: {' '.join(p.command.split())[:70]}" for p in orphans)
-        raise _Problem("\n".join(["these ranks have lost their launcher:", *lines]))
+        raise _Problem(
+            "\n".join(
+                ["these ranks are still running, although their launcher has exited:", *lines]
+            )
+        )
     return f"none, and {len(ranks)} ranks of running jobs" if ranks else "none"
 
 

@@ -26,7 +26,7 @@ from ddplab._api.explain import explain as explain_files
 from ddplab._api.flags import FLAGS, to_options
 from ddplab._api.launch import run_script
 from ddplab._api.run import Run, report_of
-from ddplab._diagnose.rules import KINDS, kinds_to_ignore
+from ddplab._diagnose.rules import kinds_to_ignore, lesson_about
 from ddplab._display.report import html, text
 from ddplab._launcher import system
 from ddplab._launcher.client import prepare
@@ -56,8 +56,12 @@ def launch_option(name: str, **settings: Any) -> Callable[..., Any]:
 
 
 def file_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    as_json = click.option("--json", "json_file", type=_FILE, help="Write the findings here.")
-    as_html = click.option("--html", "html_file", type=_FILE, help="Write the report as one page.")
+    as_json = click.option(
+        "--json", "json_file", type=_FILE, help="Write the findings to this JSON file."
+    )
+    as_html = click.option(
+        "--html", "html_file", type=_FILE, help="Write the report to this HTML file."
+    )
     return as_json(as_html(command))
 
 
@@ -99,12 +103,8 @@ def _print(report: Report) -> None:
     click.secho(headline, bold=True, fg="green" if report.is_clean else "red")
     if rest:
         click.echo(rest)
-    if (
-        report.findings
-        and (kind := KINDS.get(report.findings[0].kind))
-        and kind.name != "known-error"
-    ):
-        click.echo(f"Lesson {kind.lesson} of `ddplab lab` teaches this.")
+    if report.findings and (lesson := lesson_about(report.findings[0])):
+        click.echo(f"To learn more about this problem, run `ddplab lab` and open lesson {lesson}.")
 
 
 def _write_files(report: Report, json_file: Path | None, html_file: Path | None) -> None:
@@ -157,7 +157,9 @@ def run(**given: Any) -> None:
 
 
 @click.command(context_settings=_SETTINGS)
-@click.option("--freeze-batchnorm", is_flag=True, help="Use its running statistics in both runs.")
+@click.option(
+    "--freeze-batchnorm", is_flag=True, help="Use BatchNorm's running statistics in both runs."
+)
 @click.option("--disk", default=DISK, metavar="MB", help="For the steps' tensors. [2000]")
 @_script_options
 def compare(freeze_batchnorm: bool, disk: float, **given: Any) -> None:
@@ -179,7 +181,9 @@ def _report(
     def make() -> Report:
         options = to_options(**flags, fresh=True)
         if options.rehearse:
-            click.echo("Rehearsing on the CPU: the GPUs are pretended, and NCCL is gloo.", err=True)
+            click.echo(
+                "Running on the CPU: the GPUs are simulated, and gloo stands in for NCCL.", err=True
+            )
         return report_of(work(functools.partial(run_script, argv, is_module), options))
 
     report_and_exit(make, json_file, html_file)

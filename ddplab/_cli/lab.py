@@ -82,7 +82,10 @@ def _print_summary(folder: Path, result: _CopyResult) -> None:
     counts = f"copied {words.plural(len(result.copied), 'file')}, updated {len(result.updated)}"
     click.echo(f"{folder}: {counts}, kept {len(result.kept)} of yours.")
     for name in result.outdated:
-        click.echo(f"{name} has a newer version. To get it, rename yours and run this again.")
+        click.echo(
+            f"There is a newer version of {name}. To get it, rename your copy and run this "
+            "command again."
+        )
 
 
 def _set_up_jupyter(folder: Path) -> None:

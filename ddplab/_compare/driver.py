@@ -40,8 +40,9 @@ from ddplab._trace.report import Report
 from ddplab._trace.trace import Trace
 
 _ONE_SEED = (
-    "the job sets no seed, so its ranks drew different data. To compare, ddplab gave them all one "
-    "seed. If they are meant to share a dataset or a split, set that seed in the job."
+    "the job sets no seed, so its ranks drew different data. For this comparison, ddplab gave "
+    "all ranks the same seed. If the ranks are meant to share a dataset or a split, set a seed "
+    "in the job too."
 )
 
 
@@ -77,7 +78,11 @@ class _Driver:
         launched = self._start(self._options, config, _announcement(self._options.world_size))
         report = launched.report
         if not report.is_clean:
-            report.comparison = Comparison("inconclusive", "the ranks' own run comes first.")
+            report.comparison = Comparison(
+                "inconclusive",
+                "the run on several ranks has a problem of its own. Fix that problem first, and "
+                "then compare again.",
+            )
             return
         try:
             conclusion = self._compare_with_one_process(launched, config)
@@ -195,7 +200,9 @@ class _Driver:
         for file in first.folder.glob("*.tape"):
             file.unlink()
         config = replace(first, run_name="seeded", capture_name="seeded", has_one_seed=True)
-        launched = self._start(self._options, config, "Running the ranks again, all with one seed.")
+        launched = self._start(
+            self._options, config, "Running the ranks again, all with the same seed."
+        )
         if launched.report.trace.cutoff == "interrupt":
             raise _Interrupted
         if not launched.report.is_clean:
@@ -249,7 +256,10 @@ def _read_records(launched: Launched, config: RunConfig) -> FinishedRun:
         cause = report.findings[0].message if report.findings else f"it ended as {report.status}."
         raise Inconclusive(f"the job does not finish on one process: {cause}")
     if len(records) < len(files):
-        raise Inconclusive("the job ended a process before ddplab could note what it had seen.")
+        raise Inconclusive(
+            "the job ended one of its processes before ddplab could save what it had recorded "
+            "there."
+        )
     if errors := [record.hook_error for record in records if record.hook_error]:
         raise Inconclusive(f"ddplab could not follow this job ({errors[0]}).")
     return FinishedRun(records, launched.result, _return_line(report.trace))

@@ -27,7 +27,7 @@ from ddplab._diagnose.causes import (
 from ddplab._diagnose.deadlock import stuck_ranks
 from ddplab._diagnose.evidence import Evidence
 from ddplab._diagnose.mismatch import find_mismatches
-from ddplab._diagnose.rank_state import is_fallout, timed_out
+from ddplab._diagnose.rank_state import has_secondary_error, timed_out
 from ddplab._diagnose.rules import KINDS
 from ddplab._trace.findings import Finding, Status
 from ddplab._trace.report import Report
@@ -39,7 +39,10 @@ _MOST_FINDINGS = 5
 def report(trace: Trace, outputs: list[str] | None = None, ignore: Collection[str] = ()) -> Report:
     status, findings = diagnose(trace, ignore)
     outputs = outputs or [""] * len(trace.ranks)
-    return Report(status, findings, outputs, trace, summary.checked(trace), summary.notes(trace))
+    checked, notes = summary.checked(trace), summary.notes(trace)
+    if doubt := summary.unknown_exit_status(trace) if status == "ok" else "":
+        status = "unknown"
+    return Report(status, findings, outputs, trace, checked, notes, doubt=doubt)
 
 
 def diagnose(trace: Trace, ignore: Collection[str] = ()) -> tuple[Status, list[Finding]]:
@@ -84,7 +87,7 @@ def _status(trace: Trace, is_stuck: bool) -> Status:
         return "ok"
     failed = [state for state in trace.ranks if state.failed_at is not None]
     gave_up = any(map(timed_out, failed))
-    if failed and not (gave_up and all(map(is_fallout, failed))):
+    if failed and not (gave_up and all(map(has_secondary_error, failed))):
         return "failed"
     if is_stuck:
         return "hung"

@@ -201,7 +201,7 @@ def cause_of_wrong_answer(trace: Trace) -> Cause | None:
         call, where = trace.call(rank, index), trace.locate(rank, index)
         if not where or call.is_p2p:
             continue
-        matched = trace.meeting(*where)
+        matched = trace.matched_calls(*where)
         if any(trace.call(peer, number).name != call.name for peer, number in matched.items()):
             found = search.find_divergence(trace, *where, matched)
             if found and found.cause and _explains(trace, found):

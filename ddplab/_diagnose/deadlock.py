@@ -118,7 +118,7 @@ def _need(trace: Trace, rank: int, index: int, stream: Stream, position: int) ->
             return Need(index, ())
         return Need(index, others, any_will_do=True)
 
-    matched = trace.meeting(stream, position)
+    matched = trace.matched_calls(stream, position)
     missing = tuple(peer for peer in trace.members(stream) if peer not in matched)
     if stream.kind == "messages":
         wildcard = Stream("any-source", stream.group, target=stream.target, tag=stream.tag)
@@ -138,7 +138,7 @@ def _is_misnamed(trace: Trace, rank: int, index: int) -> bool:
     rendezvous keys collide.
     """
     creation, group = trace.locate_creation(rank, index), trace.call(rank, index).group
-    matched = trace.meeting(*creation) if creation else {}
+    matched = trace.matched_calls(*creation) if creation else {}
     return any(trace.call(peer, number).group != group for peer, number in matched.items())
 
 
@@ -161,7 +161,7 @@ def stuck_in_replay(trace: Trace) -> dict[int, Need]:
             return Need(index, ())
         # Only wait for partner calls that are in the trace. A call with no partner at all is found
         # by `find_mismatches` or `stuck_ranks`.
-        matched = trace.meeting(*where).items()
+        matched = trace.matched_calls(*where).items()
         return Need(index, tuple(peer for peer, i in matched if not has_started(peer, i)))
 
     stuck: dict[int, Need] = {}

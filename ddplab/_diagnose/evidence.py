@@ -19,7 +19,7 @@ from ddplab._diagnose.causes import Cause
 from ddplab._diagnose.divergence import search
 from ddplab._diagnose.divergence.search import DivergencePoint
 from ddplab._diagnose.mismatch import Mismatch
-from ddplab._diagnose.rank_state import is_fallout, open_waits, rank_state
+from ddplab._diagnose.rank_state import has_secondary_error, open_waits, rank_state
 from ddplab._trace import words
 from ddplab._trace.events import Call, Stack
 from ddplab._trace.findings import Finding, Site, Status
@@ -126,7 +126,7 @@ class SiteTable:
     def _state(self, rank: int, index: int) -> str:
         state = self._trace.ranks[rank]
         if index in _awaited(open_waits(state, final=True)):
-            return "gave up in" if is_fallout(state) else "waiting in"
+            return "gave up in" if has_secondary_error(state) else "waiting in"
         died_in = list(state.waits.values())
         if state.broken:
             died_in.append(state.broken)

@@ -1,6 +1,6 @@
 """Writes the sentence that says where the ranks took different paths, and the fix for that.
 
-    at step 7, rank 1 took the branch on line 3 and skipped backward(). Rank 0 did not.
+    at step 7, rank 1 took the branch on line 3 of train.py and skipped backward(). Rank 0 did not.
 
 Such a sentence states only what the recorded lines show.
 
@@ -25,7 +25,10 @@ from ddplab._trace.events import Block, Call, Frame
 from ddplab._trace.trace import Trace
 from ddplab._trace.words import ranks
 
-GUESS = "The trace does not show where the ranks parted, so which call is to blame is a guess."
+GUESS = (
+    "ddplab could not see where the ranks took different paths, so it has had to guess which "
+    "call is at fault."
+)
 
 
 # What happened
@@ -38,11 +41,11 @@ def divergence_sentence(trace: Trace, found: Divergence) -> str:
         return (
             f"{_when(trace, found.where)}{ranks(callers)} made the {call.name}"
             f"{words.at_line(call.stack)}, and {ranks(others)} did not."
-            f"{earlier_branch_sentence(found.earlier_branch, call)}"
+            f"{earlier_branch_sentence(found.earlier_branch)}"
         )
 
     visit, taken_by = point.visit, point.taken_by
-    when, line, what = _when(trace, visit), _line_of(visit, call), _what_was_called(call, visit)
+    when, line, what = _when(trace, visit), _line_of(visit), _what_was_called(call, visit)
     rest = [rank for rank in point.visits if rank not in taken_by]
     is_unanswered = call.is_p2p and all(index is None for index in found.instead.values())
     if is_unanswered and point.how == "branch" and taken_by == callers:
@@ -65,25 +68,24 @@ def divergence_sentence(trace: Trace, found: Divergence) -> str:
             f"{when}{ranks(taken_by)} took the branch on {line} and skipped {what}. "
             f"{_did_not(rest)}"
         )
-    return f"{when}the ranks parted on {line}: {ranks(callers)} called {what}. {_did_not(others)}"
+    return (
+        f"{when}the ranks took different paths on {line}: {ranks(callers)} called {what}. "
+        f"{_did_not(others)}"
+    )
 
 
-def earlier_branch_sentence(point: DivergencePoint | None, call: Call) -> str:
+def earlier_branch_sentence(point: DivergencePoint | None) -> str:
     """Mention a branch on which the ranks differed earlier, without blaming that branch."""
     if point is None:
         return ""
-    line = _line_of(point.visit, call)
+    line = _line_of(point.visit)
     if point.taken_by:
         return f" Before that, only {ranks(point.taken_by)} took the branch on {line}."
-    return f" Before that, the ranks went different ways on {line}."
+    return f" Before that, the ranks took different paths on {line}."
 
 
-def _line_of(visit: Visit, call: Call) -> str:
-    """Return "line 7", or "line 7 of data.py" if the call is made in a different file."""
-    frame = Frame(visit.code.file, visit.statement.line, visit.code.function)
-    if call.stack and call.stack[0].file != frame.file:
-        return f"line {frame.line} of {words.file_of(frame)}"
-    return f"line {frame.line}"
+def _line_of(visit: Visit) -> str:
+    return words.line_of(Frame(visit.code.file, visit.statement.line, visit.code.function))
 
 
 def _callee(call: Call, visit: Visit) -> str:
@@ -121,12 +123,12 @@ def _loop_sentence(trace: Trace, point: DivergencePoint, line: str, and_called: 
     done = int(visit.position[-2])
     when = _when(trace, visit, without_last=True)
     if visit.totals[-1] is None:  # The iterations were not counted, as happens in a generator.
-        return f"{ranks(taken_by)} went on in the loop on {line}{and_called}. {rest} left it."
+        return f"{ranks(taken_by)} stayed in the loop on {line}{and_called}. {rest} left the loop."
     if not done:
         return f"{when}{ranks(taken_by)} entered the loop on {line}{and_called}. {rest} did not."
     return (
         f"{when}{ranks(taken_by)} began pass {done + 1:,} of the loop on {line}{and_called}. "
-        f"{rest} left it after {done:,}."
+        f"{rest} left the loop after pass {done:,}."
     )
 
 
@@ -139,8 +141,8 @@ def _when(trace: Trace, visit: Visit, without_last: bool = False) -> str:
     if step:
         return f"at step {step:,}, "
     if loops and loops[-1][1]:
-        (_, line), number = loops[-1]
-        return f"in pass {number:,} of the loop on line {line}, "
+        (file, line), number = loops[-1]
+        return f"in pass {number:,} of the loop on {words.line_of(Frame(file, line, ''))}, "
     return ""
 
 
@@ -158,9 +160,12 @@ Pattern = Literal[
     "loop",  # A loop has more iterations on some ranks.
     "unknown",  # It is either a skip or a loop.
 ]
-_AGREE = "let all ranks decide alike: all_reduce the flag before the branch"
+_AGREE = "all_reduce the condition before the branch"
 _EVEN = "give every rank the same number of passes through the loop"
-EVERY_GROUP = "create every group on every rank, in the same order, and keep the one you need."
+EVERY_GROUP = (
+    "call new_group for every group on every rank, in the same order. Each rank then uses only "
+    "the groups that it belongs to."
+)
 
 
 def control_flow_fix(trace: Trace, cause: Cause, call: Call) -> str:
@@ -174,8 +179,8 @@ def control_flow_fix(trace: Trace, cause: Cause, call: Call) -> str:
         return _fix_for_library(call)
     if point and point.how == "exception":
         return (
-            "catch the exception before any rank makes that call, all_reduce a flag for it, and "
-            "skip on all ranks or on none."
+            "catch the exception before any rank reaches the collective. Then all_reduce a flag "
+            "that says whether any rank failed, so that all ranks skip the collective together."
         )
 
     pattern = _pattern(cause, call)
@@ -192,19 +197,20 @@ def control_flow_fix(trace: Trace, cause: Cause, call: Call) -> str:
             ]
             if own and any(other.origin == "join" for other in trace.calls):
                 return (
-                    f"`join()` answers only DDP's calls. Take the {called_name(own[0])}"
-                    f"{words.at_line(own[0].stack)} out of the loop, and make it after the block."
+                    "`join()` stands in only for DDP's own collectives. Take the "
+                    f"{called_name(own[0])}{words.at_line(own[0].stack)} out of the loop, and "
+                    "call it after the `with` block."
                 )
             call = next(filter(_is_model_call, inside), call)
     if is_in_the_model:
         return (
-            "this layer communicates, so run it on every rank equally often, with an empty input "
-            "if need be. `ddplab.patterns.run_even_if_empty` does that."
+            "this layer communicates, so every rank must run it equally often, even with an "
+            "empty input. `ddplab.patterns.run_even_if_empty` does this for you."
         )
     if _is_model_call(call) and point and point.visit.statement.is_while:
         return (
-            "let all ranks decide alike whether to make another pass: all_reduce the loop's "
-            "condition. `ddplab.patterns.any_rank` does that."
+            "all_reduce the loop's condition, so that all ranks leave the loop together. "
+            "`ddplab.patterns.any_rank` does this for you."
         )
     if _is_model_call(call):
         return _fix_for_model(trace, call, pattern)
@@ -212,8 +218,7 @@ def control_flow_fix(trace: Trace, cause: Cause, call: Call) -> str:
     if pattern == "guard" and point and cause.calls.keys().isdisjoint(point.taken_by):
         # The ranks that took the branch are the ones that missed the call, as with an early
         # `return`. So there is no `if` to move the call out of.
-        line = point.visit.statement.line
-        return f"call {what} on every rank, whichever way it goes on line {line}."
+        return f"call {what} on every rank, whichever path it takes on {_line_of(point.visit)}."
     return _fix_for_call(call, what, pattern)
 
 
@@ -246,22 +251,32 @@ def _fix_for_model(trace: Trace, call: Call, pattern: Pattern) -> str:
             "call backward() on every rank, or run both forward and backward in `model.no_sync()`."
         )
     if pattern == "guard" and is_ddps:
-        return "to run the model on some ranks only, call `model.module(...)`, which is local."
+        return (
+            "to run the model on some ranks only, call `model.module(...)`, which does not "
+            "communicate."
+        )
     if pattern == "guard":
-        return "this model communicates, so run it on every rank. Only use its result on some."
+        return (
+            "this model communicates, so run it on every rank, even if only some ranks use its "
+            "output."
+        )
     if pattern == "skip":
-        return f"{_AGREE}, so that all skip or stop together. `ddplab.patterns.any_rank` does that."
+        return (
+            f"{_AGREE}, so that all ranks skip or stop together. `ddplab.patterns.any_rank` does "
+            "this for you."
+        )
 
     fix = "give every rank the same number of batches"
     if pattern == "unknown":
-        fix += ", and skip or stop only together: all_reduce the flag that decides"
+        fix += ". If a rank may skip a batch or stop early, all_reduce that decision first"
     if not is_ddps or not is_in_a_loop(call):
         # `join()` needs DDP, and a loop that the user wrote. Under Lightning, for example, the loop
         # is inside the library.
         return f"{fix}."
     return (
-        f"{fix}. If DDP makes the loop's only collectives, `with model.join():` allows uneven "
-        "ones. To evaluate, call `model.module(...)`, or run backward() in `model.no_sync()`."
+        f"{fix}. If the only collectives in the loop are DDP's, you can instead put the loop in "
+        "`with model.join():`, which allows uneven inputs. In an evaluation loop, call "
+        "`model.module(...)`, or run backward() in `model.no_sync()`."
     )
 
 
@@ -269,34 +284,51 @@ def _fix_for_call(call: Call, what: str, pattern: Pattern) -> str:
     if pattern == "guard" and what == "barrier":
         return "call barrier on every rank, outside the `if`."
     if pattern == "guard":
-        return f"call {what} on every rank, and keep only the use of its result under the `if`."
+        return (
+            f"call {what} on every rank, outside the `if`. Keep only the use of its result under "
+            "the `if`."
+        )
     if pattern == "skip":
-        return f"{_AGREE}. Or call {what} on every rank, with nothing to add if need be."
+        return (
+            f"{_AGREE}, so that all ranks take the same path. Or call {what} on every rank, and "
+            "let a rank that has nothing to contribute send zeros or an empty value."
+        )
     if not is_in_a_loop(call):
-        return f"see to it that every rank gets to {what} equally often: give each as many batches."
-    fix = f"take the call out of the loop and make it once, after it. If it must stay, {_EVEN}"
-    return f"{fix}, and skip or stop only together." if pattern == "unknown" else f"{fix}."
+        return (
+            f"make sure that every rank reaches {what} equally often, by giving each rank as many "
+            "batches as the others."
+        )
+    fix = (
+        "take the call out of the loop, and make it once after the loop. If the call must stay "
+        f"in the loop, {_EVEN}"
+    )
+    return f"{fix}, and let all ranks skip or stop together." if pattern == "unknown" else f"{fix}."
 
 
 def _fix_for_library(call: Call) -> str:
     """The fix when all ranks ran the same line, but a library communicated on only some of them."""
     if call.is_in_backward:
         return (
-            "give every rank a loss that depends on the same parameters, and run backward() on "
-            "all. For a batch with nothing to learn from, use `output.sum() * 0`."
+            "make the loss depend on the same parameters on every rank, and call backward() on "
+            "every rank. If a rank has nothing to learn from in its batch, use `output.sum() * "
+            "0` as its loss."
         )
     return (
-        f"{called_name(call)} decides from each rank's own data or state what to send. Give "
-        "all ranks the same number of batches or items, and take the same branches on all."
+        f"what {called_name(call)} sends depends on each rank's own data or state. Give all ranks "
+        "the same number of batches or items, and take the same branches on all ranks."
     )
 
 
 def _fix_for_send_or_recv(call: Call, is_uneven: bool) -> str:
     if is_uneven and call.origin == "pipeline":
         return (
-            "give all stages the same number of steps and of micro-batches. To stop or skip by the "
-            "loss, broadcast it from the last stage first."
+            "give all pipeline stages the same number of steps and of micro-batches. Only the "
+            "last stage knows the loss, so broadcast the loss before you use it to stop or to "
+            "skip a step."
         )
     if is_uneven:
-        return "let both sides agree on the number of messages, for instance by sending it first."
+        return (
+            "make the sender and the receiver agree on the number of messages, for instance by "
+            "sending that number first."
+        )
     return f"add the {words.partner(call)}, or correct the peer and the tag of this {call.op}."

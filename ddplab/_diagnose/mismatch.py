@@ -204,7 +204,7 @@ def _has_no_more_calls(state: Rank, stream: Stream) -> bool:
 def _mismatch_at(
     trace: Trace, stream: Stream, position: int, absent: list[int], argument: str | None
 ) -> Mismatch:
-    calls = trace.meeting(stream, position)
+    calls = trace.matched_calls(stream, position)
     is_blocking = any(_never_got_past(trace, rank, index) for rank, index in calls.items())
     time = min(trace.ranks[rank].began[index] for rank, index in calls.items())
     return Mismatch(stream, position, calls, absent, argument, is_blocking, time)

@@ -31,7 +31,7 @@ def rank_state(trace: Trace, rank: int, *, final: bool = True) -> RankState:
     state = trace.ranks[rank]
     if waits := open_waits(state, final=final):
         index = waits[0].calls[0]
-        call, verb = trace.call(rank, index), "gave up" if is_fallout(state) else "waiting"
+        call, verb = trace.call(rank, index), "gave up" if has_secondary_error(state) else "waiting"
         return RankState("blocked", f"{verb} in {call.name}", waits[0].since, call.stack, index)
     if state.failed_at is not None:
         return RankState("failed", words.failure(state), state.failed_at, state.last_stack)
@@ -40,7 +40,7 @@ def rank_state(trace: Trace, rank: int, *, final: bool = True) -> RankState:
     if state.started is None:
         what = "no file" if trace.is_recording else "still starting"
         return RankState("absent", what, trace.stopped_at)
-    what = "the file ends" if trace.is_recording else "still running"
+    what = "its recording ends" if trace.is_recording else "still running"
     return RankState("running", what, trace.stopped_at, state.stood)
 
 
@@ -90,7 +90,7 @@ def timed_out(state: Rank) -> bool:
     return _backend_said(state, TIMED_OUT)
 
 
-def is_fallout(state: Rank) -> bool:
+def has_secondary_error(state: Rank) -> bool:
     """Whether the rank's error is secondary: a peer did not answer in time, or had exited."""
     return _gave_up_on_a_call(state) or _lost_the_store(state)
 

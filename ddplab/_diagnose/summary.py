@@ -16,7 +16,7 @@ from ddplab._diagnose.mismatch import op_family
 from ddplab._diagnose.rank_state import has_survived
 from ddplab._diagnose.steps import aligned_steps, iteration_of, iterations
 from ddplab._trace import words
-from ddplab._trace.events import Injected, Lost, Model, Pretended, Stack
+from ddplab._trace.events import EXIT_STATUS, Injected, Lost, Model, OnSimulatedGpus, Stack
 from ddplab._trace.faults import Delay, Fault, Link
 from ddplab._trace.trace import Ints, Rank, Stream, Trace
 from ddplab._trace.words import plural
@@ -33,7 +33,7 @@ def checked(trace: Trace) -> str:
                 completed -= 1
             counts[stream.kind] += completed
     parts = [
-        plural(len(trace.ranks), "rank") + (" on pretend GPUs" if _is_rehearsal(trace) else "")
+        plural(len(trace.ranks), "rank") + (" on simulated GPUs" if _is_rehearsal(trace) else "")
     ]
     parts += [plural(count, kind.removesuffix("s")) for kind, count in counts.items() if count]
     if models := max(len(state.all(Model)) for state in trace.ranks):
@@ -56,12 +56,18 @@ def checked(trace: Trace) -> str:
         is_blind = any(state.all(Lost) for state in trace.ranks)
         return f"{', '.join(parts)}; no collective was {'seen' if is_blind else 'called'}"
     if compared and steps >= max(len(compared), 2):
-        return f"{', '.join(parts)}; replicas compared at {len(compared):,} of them"
+        return (
+            f"{', '.join(parts)}; the ranks' weights were compared at {len(compared):,} of those "
+            "steps"
+        )
     if compared:
-        return f"{', '.join(parts)}; replicas compared at {plural(len(compared), 'step')}"
+        return (
+            f"{', '.join(parts)}; the ranks' weights were compared at "
+            f"{plural(len(compared), 'step')}"
+        )
     has_trained = any("backward" in state.busy for state in trace.ranks)
     has_replicas = (models or has_trained) and len(trace.ranks) > 1
-    return ", ".join(parts) + ("; no replicas were compared" if has_replicas else "")
+    return ", ".join(parts) + ("; the ranks' weights were not compared" if has_replicas else "")
 
 
 def doubt(trace: Trace) -> str:
@@ -70,16 +76,24 @@ def doubt(trace: Trace) -> str:
         return ""
     if not trace.groups:
         return (
-            "no rank made a process group, so there was no collective to check. "
-            "Does the script need a flag to turn its distributed path on?"
-            + ("" if _is_rehearsal(trace) else " If it looks for GPUs first, add --cpu.")
+            "no rank created a process group, so there was no collective to check. Does the "
+            "script need a flag to turn on distributed training?"
+            + ("" if _is_rehearsal(trace) else " If the script first checks for GPUs, add --cpu.")
         )
     has_trained = all("backward" in state.busy for state in trace.ranks)
     if _is_rehearsal(trace) and has_trained and all(call.creates_group for call in trace.calls):
         return (
             "the ranks trained, but never called a collective. If they are meant to train one "
-            "model, it was never wrapped in DDP or FSDP."
+            "model together, wrap that model in DDP or FSDP."
         )
+    return ""
+
+
+def unknown_exit_status(trace: Trace) -> str:
+    """Say which recorded ranks may have failed although they finished, or return ""."""
+    losses = ((rank, loss) for rank, state in enumerate(trace.ranks) for loss in state.all(Lost))
+    if unknown := [rank for rank, loss in losses if loss.what == EXIT_STATUS]:
+        return f"no bug was found, but ddplab cannot tell whether {words.ranks(unknown)} succeeded."
     return ""
 
 
@@ -98,13 +112,13 @@ def of_own_ranks(stacks: list[Stack], number: int) -> str:
     if len(stacks) == 1:
         return f"the script ran once, and started these ranks itself{where}."
     return (
-        f"the script started ranks {words.times(len(stacks))}, and each start was checked. "
-        f"This report is on number {number}, started{where}."
+        f"the script started a group of ranks {words.times(len(stacks))}, and ddplab checked each "
+        f"group. This report is about group {number}, started{where}."
     )
 
 
 def _is_rehearsal(trace: Trace) -> bool:
-    return any(state.all(Pretended) for state in trace.ranks)
+    return any(state.all(OnSimulatedGpus) for state in trace.ranks)
 
 
 def notes(trace: Trace) -> list[str]:
@@ -138,7 +152,8 @@ def _notes_on_caught_errors(trace: Trace) -> list[str]:
     }
     alike = words.group_by(first, lambda r: first[r].name + words.at_line(first[r].stack))
     return [
-        f"{words.ranks(who)} got an error from {call}, and went on." for call, who in alike.items()
+        f"{words.ranks(who)} got an error from {call}, caught the error, and carried on."
+        for call, who in alike.items()
     ]
 
 
@@ -186,7 +201,10 @@ def _note_on_link(trace: Trace, link: Link) -> str:
     if link.latency:
         what += f" and {words.seconds(link.latency)}"
     if not any(call.is_p2p for call in trace.calls):
-        return f"{what} slowed nothing: it carries only sends and receives, and there were none."
+        return (
+            f"{what} slowed nothing down. It affects only sends and receives, and this run had "
+            "none."
+        )
     return f"sends and receives went over {what}. Collectives were not slowed."
 
 
@@ -224,12 +242,18 @@ def _straggler(trace: Trace) -> str:
             is_regular = count >= max(_FEWEST_CALLS, _SHARE_OF_CALLS * len(arrivals))
             is_costly = sum(delays) - max(delays) >= max(_FEWEST_SECONDS, _SHARE_OF_TIME * seconds)
             if is_regular and is_costly:
-                said = f"rank {rank} came last to {count:,} of {words.plural(len(arrivals), op)}"
+                said = (
+                    f"rank {rank} was the last to reach {count:,} of "
+                    f"{words.plural(len(arrivals), op)}"
+                )
                 found.append((sum(delays), rank, said))
     if not found:
         return ""
     waited, rank, said = max(found)
-    return f"{said}; the others waited {words.seconds(waited)}.{_time_breakdown(trace, rank)}"
+    return (
+        f"{said}. The other ranks waited {words.seconds(waited)} for "
+        f"it.{_time_breakdown(trace, rank)}"
+    )
 
 
 def _arrivals(
@@ -274,4 +298,4 @@ def _time_breakdown(trace: Trace, rank: int) -> str:
         if what in busy:
             theirs = median(other.get(what, 0) for other in others)
             parts.append(f"{words.seconds(busy[what])} in {what} (others {words.seconds(theirs)})")
-    return f" Over the run it spent {words.listing(parts)}." if parts else ""
+    return f" Over the whole run, rank {rank} spent {words.listing(parts)}." if parts else ""

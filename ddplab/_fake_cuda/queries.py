@@ -25,7 +25,7 @@ _Functions = dict[str, Callable[..., object]]
 
 @dataclass
 class _Properties:
-    name: str = "Pretend GPU (ddplab)"
+    name: str = "Simulated GPU (ddplab)"
     major: int = 8  # Compute capability 8.0 is the first that supports bfloat16.
     minor: int = 0
     total_memory: int = 80 * 2**30

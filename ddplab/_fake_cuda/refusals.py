@@ -94,7 +94,7 @@ def _tags(name: str) -> set[torch.Tag]:
     return {tag for form in operator.overloads() for tag in getattr(operator, form).tags}
 
 
-LABEL = "(raised by ddplab's pretend GPUs)"
+LABEL = "(raised by ddplab's simulated GPUs)"
 _TWO_DEVICES = "Expected all tensors to be on the same device, but found at least two devices"
 _ATTRIBUTE = "ddplab_misplaced"
 

@@ -56,7 +56,7 @@ class Options:
             raise TypeError(f"link must be a ddplab.Link(bandwidth, latency), not {self.link!r}.")
         if self.rehearse and (self.backend, str(self.device)) != ("gloo", "cpu"):
             raise InputError(
-                "A rehearsal pretends its GPUs and NCCL. Leave backend and device out."
+                "rehearse=True simulates the GPUs and NCCL. Leave backend and device out."
             )
         self._check_hardware()
         if self.link and self.backend != "gloo":
@@ -101,8 +101,8 @@ def refusal(backend: str, world_size: int, gpus: int, has_nccl: bool) -> str | N
         return f"This PyTorch was built without NCCL. Use {shared}"
     if backend == "nccl" and gpus < world_size:
         return (
-            f"NCCL takes one GPU a rank: {world_size} ranks, but only {gpus} here. "
-            f"Use world_size={gpus}, or {shared}"
+            f"NCCL needs one GPU for each rank. You asked for {world_size} ranks, but this "
+            f"machine has only {gpus}. Use world_size={gpus}, or {shared}"
         )
     return None
 

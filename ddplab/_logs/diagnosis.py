@@ -100,6 +100,8 @@ def _later_finding(first: Candidate, candidate: Candidate) -> Finding:
     is_explained = first.priority in (Priority.CAUSE, Priority.TIMEOUT) or first.is_exit
     if is_explained and first.priority < candidate.priority < Priority.SURVIVED:
         return replace(
-            candidate.finding, why="This can follow from the first error.", fix="start there."
+            candidate.finding,
+            why="This may be a consequence of the first error.",
+            fix="start there.",
         )
     return candidate.finding

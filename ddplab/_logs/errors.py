@@ -303,7 +303,7 @@ def _known_error_finding(logged: LoggedError, known: KnownError) -> Finding:
     elif known.role != "cause" and "nccl" in said.lower() + logged.context[:200].lower():
         last = _last_error(logged.context)
         message += f'. NCCL\'s last error was "{last}"' if last else ""
-    lesson = known.lesson and f"See lesson {known.lesson}."
+    lesson = known.lesson and f"Lesson {known.lesson} of `ddplab lab` has more on this."
     fix = " ".join(filter(None, [known.fix, known.from_a_log, lesson]))
     return Finding(KNOWN_ERROR, f"{message}.", fix, _sites(logged, "logged it"), known.why)
 
@@ -343,12 +343,17 @@ def _exception_finding(logged: LoggedError, raised: Raised, priority: Priority) 
 
     why = []
     if first := raised.while_handling:
-        why.append(f"It came while handling {first.name}: {first.message[:200].rstrip('.')}.")
+        why.append(f"It was raised while handling {first.name}: {first.message[:200].rstrip('.')}.")
     fix = "fix this error first."
     if priority == Priority.CAUSE:
-        why.append("A rank that raises leaves its collectives, so its peers may time out or fail.")
+        why.append(
+            "A rank that raises an exception makes no more collective calls, so the other ranks "
+            "may then time out or fail."
+        )
     elif priority == Priority.DISCONNECTED:
-        why.append("The text does not show that it was the first error, or that it ended the job.")
+        why.append(
+            "The log does not show whether this was the first error, or whether it ended the job."
+        )
         fix = "give ddplab the whole log of all nodes, to see whether an error came before it."
     sites = _sites(logged, f"raised {raised.name}")
     return Finding(RANK_FAILED, message, fix, sites, " ".join(why))
@@ -375,8 +380,8 @@ def _stacks(logged: LoggedError) -> dict[Stack, list[int]]:
 
 
 def _at(logged: LoggedError) -> str:
-    places = {words.place(stack[0], with_file=True) for stack in _stacks(logged) if stack}
-    return f" ({places.pop()})" if len(places) == 1 else ""
+    places = {words.at_line(stack) for stack in _stacks(logged) if stack}
+    return places.pop() if len(places) == 1 else ""
 
 
 def _sites(logged: LoggedError, what: str) -> list[Site]:

@@ -93,32 +93,32 @@ class Exits:
 
 
 _CRASH = (
-    "Native code crashed: torch, an extension or a library beneath them. Python then prints "
-    "no traceback.",
-    "run with PYTHONFAULTHANDLER=1, which shows the line, and check that the library there was "
-    "built for this torch and CUDA.",
+    "Compiled code crashed, in torch, in an extension, or in a library that they use. Python "
+    "prints no traceback in that case.",
+    "run with PYTHONFAULTHANDLER=1, which shows the line that crashed. Check that the library "
+    "used on that line was built for your versions of torch and CUDA.",
 )
 # The signals that can be a first cause by themselves, each with its explanation and its fix.
 _FATAL_SIGNALS = {
     "SIGKILL": (
-        "Something outside the process sent it, so there is no traceback. Most often that is the "
-        "system, when main memory (RAM, not the GPU's) runs out.",
-        "confirm it in `dmesg` or the scheduler's log. Then ask for more memory or use less: "
-        "every rank may load its own copy of the model and the data.",
+        "Something outside the process killed it, so there is no traceback. Most often that is "
+        "the operating system, when main memory (RAM, not GPU memory) runs out.",
+        "confirm the cause in `dmesg` or in the scheduler's log. Then ask for more memory, or "
+        "use less. Remember that every rank may load its own copy of the model and the data.",
     ),
     "SIGBUS": (
-        "A process gets this when memory that it has mapped is not there. Most often /dev/shm "
-        "is full.",
-        "check `df -h /dev/shm`, and give a container more with --shm-size or --ipc=host. "
-        "PYTHONFAULTHANDLER=1 shows the line.",
+        "A process gets this signal when it uses mapped memory that is not available. Most often "
+        "/dev/shm is full.",
+        "check `df -h /dev/shm`. In a container, get more shared memory with --shm-size or "
+        "--ipc=host. PYTHONFAULTHANDLER=1 shows the line that crashed.",
     ),
     "SIGSEGV": _CRASH,
     "SIGFPE": _CRASH,
     "SIGILL": _CRASH,
 }
 _ABORT = (
-    "Native code gave up, as NCCL's watchdog does after a timeout or a CUDA error. ddplab found "
-    "no reason for it in this text.",
+    "Compiled code aborted the process, as NCCL's watchdog does after a timeout or a CUDA error. "
+    "ddplab found no reason for the abort in this log.",
     "read what that process printed last, and look further up for `what():` or `Watchdog`.",
 )
 _SIGNAL = (
@@ -126,10 +126,10 @@ _SIGNAL = (
     "read the scheduler's log, and those of the other nodes.",
 )
 _ERROR = (
-    "A launcher reports only that a process ended, and ddplab found no error of that process in "
-    "this text.",
-    "look for its traceback further up or in its own file, or for a call of `exit`. torchrun's "
-    "summary shows it if main() has `@record`, from "
+    "The launcher reports only that a process ended. ddplab found no error from that process in "
+    "this log.",
+    "look for that process's traceback, further up or in its own log file, or for a call of "
+    "`exit`. torchrun's summary shows the traceback if you decorate main() with `@record`, from "
     "torch.distributed.elastic.multiprocessing.errors.",
 )
 

@@ -72,7 +72,9 @@ class _DataOnly(pickle.Unpickler):
     """Loads only plain data. A pickle needs `find_class` to run code, so that method refuses."""
 
     def find_class(self, module: str, name: str) -> NoReturn:
-        raise pickle.UnpicklingError(f"it asks for {module}.{name}, and ddplab runs no code")
+        raise pickle.UnpicklingError(
+            f"loading it would run {module}.{name}, and ddplab runs no code from a dump"
+        )
 
 
 def parse(data: bytes, name: str) -> Dump:

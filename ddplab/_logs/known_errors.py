@@ -28,7 +28,7 @@ class KnownError(NamedTuple):
     patterns: tuple[str, ...]
     why: str
     fix: str
-    lesson: str = ""
+    lesson: str = ""  # Name a lesson only if it is about this very error.
     role: Role = "cause"
     # Whether the entry applies to logs, to runs that ddplab launched or recorded, or to both.
     holds_in: tuple[str, ...] = ("logs", "runs")
@@ -39,7 +39,7 @@ class KnownError(NamedTuple):
 
 
 UNUSED_PARAMETERS = "Expected to have finished reduction in the prior iteration"
-_REHEARSE = "On a laptop, `ddplab run --cpu` finds the line that made such a CPU tensor."
+_REHEARSE = "On a laptop, `ddplab run --cpu` finds the line that created the CPU tensor."
 WITHOUT_A_GPU = (
     "not compiled with CUDA",
     "doesn't have NCCL built in",
@@ -60,8 +60,9 @@ MISMATCH = KnownError(
     "With TORCH_DISTRIBUTED_DEBUG=DETAIL, torch compares the ranks' calls before it makes them. "
     "Every rank of a group must make the same calls, in the same order, with the same shapes.",
     "look for a collective under an `if` or in a loop of uneven length, or for tensors whose "
-    "size depends on the rank's data. `ddplab run --cpu` shows where the ranks part.",
-    "06",
+    "size depends on the rank's data. `ddplab run --cpu` shows where the ranks take different "
+    "paths.",
+    "16",
     holds_in=ONLY_LOGS,
 )
 
@@ -71,9 +72,10 @@ _IN_THE_PROGRAM = (
             r"Can't (?:pickle|get) local object (?:'[^'\n]{0,200}'|<\w+ [^\s]{1,200}[^>\n]{0,30}>)",
             "Can't pickle <function .{0,200}?>",
         ),
-        "Spawn pickles what it sends to a process, and pickle stores a function by its name. A "
-        "lambda, or a decorator's inner function, has no name that can be imported.",
-        "make it an nn.Module or a function at the top level of a file.",
+        "The spawn start method pickles everything that it sends to a new process, and pickle "
+        "stores a function by its name. A lambda or a nested function has no name that the new "
+        "process can import.",
+        "replace it with an nn.Module, or with a function defined at the top level of a file.",
         "08",
     ),
     KnownError(
@@ -81,8 +83,8 @@ _IN_THE_PROGRAM = (
             r"Can't get attribute '[^'\n]{0,200}' on <module '__(?:mp_)?main__'",
             r"module '__(?:mp_)?main__' has no attribute '(?!__)\w{1,200}'",  # Python 3.14
         ),
-        "A spawned process imports the main module afresh, so it lacks what a notebook cell or "
-        'the block under `if __name__ == "__main__"` defined.',
+        "A spawned process imports the main module again. So it does not have anything that was "
+        'defined in a notebook cell, or under `if __name__ == "__main__"`.',
         "move that definition into a file, and import it.",
         "08",
     ),
@@ -91,9 +93,10 @@ _IN_THE_PROGRAM = (
             "Tensors must be CUDA and dense",
             "No backend type associated with device type cpu",
         ),
-        "NCCL takes only dense CUDA tensors. The usual offender is on the CPU, because it came "
-        "from NumPy or was made without a device.",
-        'move it to this rank\'s GPU, or make the group with backend="cpu:gloo,cuda:nccl".',
+        "NCCL works only with dense CUDA tensors. Usually the tensor in question is on the CPU, "
+        "because it came from NumPy or was created without a device.",
+        "move the tensor to this rank's GPU, or create the group with "
+        'backend="cpu:gloo,cuda:nccl".',
         "08",
         from_a_log=_REHEARSE,
     ),
@@ -113,39 +116,40 @@ _IN_THE_PROGRAM = (
             "Expected all tensors to be on the same device"
             r"(?!, but (?![^\n]{0,90}cpu)[^\n]{0,60}cuda:\d+[^\n]{0,60}?cuda:\d)",
         ),
-        "`.to(device)` moves parameters, buffers and submodules. A batch, a tensor made without "
-        "a device or kept in a plain attribute, and a metric in a plain list or dict stay behind.",
-        "move that tensor to this rank's GPU. If it is the model's, register it as a buffer, or "
-        "create the metric in `__init__`, as an nn.Module or inside an nn.ModuleDict.",
+        "`model.to(device)` moves only parameters, buffers and submodules. It does not move a "
+        "batch, a tensor that was created without a device or is kept in a plain attribute, or a "
+        "metric in a plain list or dict.",
+        "move that tensor to this rank's GPU. If the tensor belongs to the model, register it as "
+        "a buffer. Create a metric in `__init__`, as an nn.Module or inside an nn.ModuleDict.",
         "08",
         from_a_log=_REHEARSE,
     ),
     KnownError(
         ("Cannot re-initialize CUDA in forked subprocess",),
-        "CUDA was started in a process that then forked, and does not work in the copy.",
-        "keep CUDA out of datasets and out of the parent, or use the spawn start method.",
-        "09",
+        "A process initialised CUDA and then forked. CUDA does not work in the forked child.",
+        "do not use CUDA in a dataset, or in the parent process before it forks. Or use the "
+        "spawn start method.",
+        "09b",
     ),
     KnownError(
         (
             r"Duplicate GPU detected ?: rank \d+ and rank \d+",
             "Multiple Ranks are using the same GPU",
         ),
-        "NCCL takes one GPU a rank, and two ranks chose the same one.",
+        "NCCL needs one GPU for each rank, but two ranks chose the same GPU.",
         "call `torch.cuda.set_device(local_rank)` first, and start no more ranks than GPUs.",
-        "09",
     ),
     KnownError(
         ("CUDA error: invalid device ordinal",),
         "The process asked for a GPU number that it cannot see.",
-        "start no more ranks on a node than CUDA_VISIBLE_DEVICES leaves GPUs, and choose the GPU "
-        "by LOCAL_RANK, not by RANK.",
+        "start no more ranks on a node than it has GPUs in CUDA_VISIBLE_DEVICES, and choose the "
+        "GPU by LOCAL_RANK, not by RANK.",
         holds_in=ONLY_LOGS,
     ),
     KnownError(
         ("error: unrecognized arguments: --local[-_]rank",),
         "`torch.distributed.launch` and DeepSpeed's launcher pass this flag to the script. Since "
-        "torch 2.0 the former spells it --local-rank.",
+        "torch 2.0, `torch.distributed.launch` spells it --local-rank.",
         'accept both --local-rank and --local_rank, or use torchrun and os.environ["LOCAL_RANK"].',
         holds_in=ONLY_LOGS,
     ),
@@ -154,27 +158,29 @@ _IN_THE_PROGRAM = (
             r"error: unrecognized arguments: (?!--local[-_]rank)[^\n]{1,100}",
             r"error: the following arguments are required: [^\n]{1,100}",
         ),
-        "The script refused its command line.",
-        "correct the arguments. The launcher's own go before the script's name.",
+        "The script rejected its command-line arguments.",
+        "correct the arguments. The launcher's own options go before the script's name.",
         holds_in=ONLY_LOGS,
     ),
     KnownError(
         (UNUSED_PARAMETERS,),
-        "DDP waits for a gradient of every parameter, and the last loss did not use them all.",
+        "DDP waits for a gradient for every parameter, but the previous step's loss did not use "
+        "all the parameters.",
         "use or freeze those parameters, or pass `find_unused_parameters=True`.",
         "03",
-        from_a_log="If that is set already, see that every output of forward() reaches the loss.",
+        from_a_log=(
+            "If you have set that already, check that the loss uses every output of forward()."
+        ),
     ),
     KnownError(
         (
             "Expected to mark a variable ready only once",
             r"Parameter at index \d+ (?:with name \S{1,200} )?has been marked as ready twice",
         ),
-        "DDP got a second gradient for one parameter in one step. Reentrant activation "
-        "checkpointing does that, and so does a parameter that is used outside forward().",
+        "DDP got a second gradient for the same parameter in one step. This happens with "
+        "reentrant activation checkpointing, and when a parameter is used outside forward().",
         "checkpoint with `use_reentrant=False`, and use parameters only inside the wrapped "
         "forward(). If every step has the same graph, `static_graph=True` also allows it.",
-        "03",
     ),
     KnownError(
         (
@@ -182,11 +188,11 @@ _IN_THE_PROGRAM = (
             r"has inconsistent [1-9]\d{0,5} params",
             "appears not to match (?:sizes|strides) of the same param in process 0",
         ),
-        "DDP's constructor compares the ranks' trainable parameters, and they differ. The same "
-        "shows if its check met another collective, which only some ranks made.",
-        "build and freeze the model alike on every rank, and let all ranks wrap it at the same "
-        "point. Look for a size that comes from the rank's own data.",
-        "03",
+        "DDP's constructor compared the ranks' trainable parameters, and found that they differ. "
+        "You get the same error if that check is matched with another collective, which only "
+        "some ranks called.",
+        "build and freeze the model in the same way on every rank, and wrap it in DDP at the "
+        "same point on every rank. Look for a layer whose size depends on the rank's own data.",
         holds_in=ONLY_LOGS,
     ),
     MISMATCH,
@@ -195,9 +201,10 @@ _IN_THE_PROGRAM = (
             r"op\.preamble\.length <= op\.nbytes",
             r"op\.nread == op\.preamble\.nbytes",  # gloo's libuv transport, as on macOS
         ),
-        "Gloo received a message of another size than it expected: the ranks' shapes or dtypes "
-        "differ, or two different calls met.",
-        "gather the sizes, pad, gather and trim. `ddplab run` shows which calls met.",
+        "Gloo received a message of an unexpected size. Either the ranks' shapes or dtypes "
+        "differ, or two different calls were matched with each other.",
+        "if the lengths differ, gather the sizes, pad the tensors, gather them, and trim the "
+        "padding off. `ddplab run` shows which calls were matched.",
         "06",
     ),
     KnownError(
@@ -205,25 +212,24 @@ _IN_THE_PROGRAM = (
             r"message truncated : receiving \d+ bytes instead of \d+",
             "Mismatched collective detected",
         ),
-        "NCCL received something other than it expected: the ranks' calls or sizes differ, or "
-        "their NCCL settings do.",
+        "NCCL received a message that it did not expect. The ranks differ in their calls, their "
+        "tensors' sizes, or their NCCL settings.",
         "run with TORCH_DISTRIBUTED_DEBUG=DETAIL, which compares the calls, and give all nodes "
         "the same NCCL version and NCCL_ variables.",
-        "06",
         holds_in=ONLY_LOGS,
     ),
     KnownError(
         ("CUDA error: device-side assert triggered",),
-        "A GPU kernel's own check failed, most often on an index or a label that is out of "
-        "range. Kernels run later than their line, so the traceback may show a later one.",
-        "read the `Assertion ... failed` line above it. For the true line, run with "
-        "CUDA_LAUNCH_BLOCKING=1, or on the CPU.",
+        "A check inside a GPU kernel failed, most often because an index or a label is out of "
+        "range. Kernels run asynchronously, so the traceback may show a later line.",
+        "read the `Assertion ... failed` line above this error. To find the line that really "
+        "failed, run with CUDA_LAUNCH_BLOCKING=1, or on the CPU.",
         holds_in=ONLY_LOGS,
     ),
     KnownError(
         ("an illegal memory access was encountered",),
-        "A GPU kernel used memory that is not its own. Kernels run later than their line, so "
-        "whoever reports it, NCCL's watchdog included, need not be at fault.",
+        "A GPU kernel accessed memory that it does not own. Kernels run asynchronously, so the "
+        "code that reports this error may not be at fault. That includes NCCL's watchdog.",
         "find the kernel with CUDA_LAUNCH_BLOCKING=1 or compute-sanitizer. If it is always the "
         "same GPU, look for Xid errors in `dmesg`.",
         holds_in=ONLY_LOGS,
@@ -231,7 +237,7 @@ _IN_THE_PROGRAM = (
     KnownError(
         WITHOUT_A_GPU,
         "",
-        "this needs a GPU. `ddplab run --cpu` gives the script pretend ones.",
+        "this code needs a GPU. `ddplab run --cpu` runs the script on simulated GPUs.",
         holds_in=ONLY_RUNS,
     ),
     KnownError(
@@ -267,10 +273,11 @@ _IN_THE_MACHINES = (
             "CUDA error: out of memory",
             "Cuda failure (?:2 )?'out of memory'",
         ),
-        "A rank that runs out of GPU memory leaves its collectives, and the others time out there.",
-        "use a smaller batch or model, and see in `nvidia-smi` whether other processes or ranks "
-        "share that GPU. If it comes while a metric gathers, use a binned one.",
-        "07b",
+        "A rank that runs out of GPU memory makes no more collective calls, so the other ranks "
+        "time out while they wait for it.",
+        "use a smaller batch or model, and check in `nvidia-smi` whether other processes or "
+        "ranks share that GPU. If memory runs out while a metric gathers its scores, use a "
+        "binned metric.",
     ),
     KnownError(
         (
@@ -279,7 +286,8 @@ _IN_THE_MACHINES = (
             "OOMKilled",
             r"srun: error: \S{1,99} tasks? \S{1,99} Out Of Memory",
         ),
-        "The system killed a process because the job's main memory (RAM, not the GPU's) ran out.",
+        "The operating system killed a process because the job ran out of main memory (RAM, not "
+        "GPU memory).",
         "ask for more memory, or use less: every rank and every DataLoader worker may hold its "
         "own copy of the data.",
         "09b",
@@ -287,10 +295,10 @@ _IN_THE_MACHINES = (
     ),
     KnownError(
         (_WORKER + "Killed",),
-        "Something outside sent the worker SIGKILL. Most often that is the system, when main "
-        "memory (RAM, not the GPU's) runs out.",
-        "confirm it in `dmesg` or the scheduler's log. Then ask for more memory, use fewer "
-        "workers, or keep less in the dataset object.",
+        "Something killed the DataLoader worker with SIGKILL. Most often that is the operating "
+        "system, when main memory (RAM, not GPU memory) runs out.",
+        "confirm the cause in `dmesg` or in the scheduler's log. Then ask for more memory, use "
+        "fewer workers, or keep less data in the dataset object.",
         "09b",
         holds_in=ONLY_LOGS,
     ),
@@ -300,11 +308,10 @@ _IN_THE_MACHINES = (
             "Unexpected bus error encountered in worker",
             r"unable to write to file </torch_\w+>",
         ),
-        "DataLoader workers pass batches through shared memory, and this is what they usually "
-        "say when /dev/shm is full.",
-        "check `df -h /dev/shm`. Give a container more with --shm-size or --ipc=host, or use "
-        "fewer workers.",
-        "09b",
+        "DataLoader workers pass batches through shared memory. This error usually means that "
+        "/dev/shm is full.",
+        "check `df -h /dev/shm`. In a container, get more shared memory with --shm-size or "
+        "--ipc=host. Or use fewer workers.",
         holds_in=ONLY_LOGS,
     ),
     KnownError(
@@ -312,9 +319,8 @@ _IN_THE_MACHINES = (
             _WORKER + "(?:Segmentation fault|Floating point exception|Illegal instruction)",
             "Unexpected segmentation fault encountered in worker",
         ),
-        "Native code crashed in a DataLoader worker.",
+        "Compiled code crashed in a DataLoader worker.",
         "run with num_workers=0 and PYTHONFAULTHANDLER=1, which shows the line.",
-        "09b",
         holds_in=ONLY_LOGS,
     ),
     KnownError(
@@ -323,8 +329,9 @@ _IN_THE_MACHINES = (
             r"failed to extend /dev/shm/nccl\S{0,80}",
             "posix_fallocate failed : No space left on device",
         ),
-        "NCCL could not get the shared memory through which a node's ranks talk.",
-        "check `df -h /dev/shm`. Give a container more with --shm-size or --ipc=host.",
+        "NCCL could not get the shared memory that the ranks on one node use to communicate.",
+        "check `df -h /dev/shm`. In a container, get more shared memory with --shm-size or "
+        "--ipc=host.",
         holds_in=ONLY_LOGS,
     ),
     KnownError(
@@ -332,7 +339,8 @@ _IN_THE_MACHINES = (
             "Bootstrap : no socket interface found",
             r"Unable to find address for: [\w.-]{1,40}",
         ),
-        "The backend found no network interface of the name that it was given, or none at all.",
+        "The backend found no network interface with the name that it was given, or found no "
+        "interface at all.",
         "set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME to an interface that `ip addr` lists on "
         "that node.",
         holds_in=ONLY_LOGS,
@@ -344,24 +352,27 @@ _IN_THE_MACHINES = (
             "RuntimeError: Address already in use",
             "EADDRINUSE, message: address already in use",
         ),
-        "Another process has the rendezvous port: a second job, or a rank of an earlier one.",
-        "look for leftovers with `ddplab doctor`, or choose another port. On one node, "
-        "`torchrun --standalone` finds a free one.",
+        "Another process is using the rendezvous port. It may be a second job, or a leftover "
+        "rank of an earlier job.",
+        "look for leftover processes with `ddplab doctor`, or choose another port. On one node, "
+        "`torchrun --standalone` finds a free port.",
         "09",
         holds_in=ONLY_LOGS,
     ),
     KnownError(
         (r"The server socket has failed to listen on any local network address\.(?=\s+Traceback)",),
-        "The rendezvous store could not open its port. Most often another process has it.",
-        "read the reason in the lines above. If the address is in use, look for leftovers with "
-        "`ddplab doctor`, or choose another port.",
+        "The rendezvous store could not open its port. Most often another process is using that "
+        "port.",
+        "read the reason in the lines above. If the address is in use, look for leftover "
+        "processes with `ddplab doctor`, or choose another port.",
         "09",
         holds_in=ONLY_LOGS,
     ),
     KnownError(
         ("uncorrectable (?:ECC|NVLink) error",),
         "The GPU reports a fault in its memory or on a link. That points to the hardware.",
-        "leave that node out, and give its `dmesg` and `nvidia-smi -q` to whoever runs it.",
+        "exclude that node from your job, and send the output of `dmesg` and `nvidia-smi -q` to "
+        "the cluster's administrator.",
         holds_in=ONLY_LOGS,
     ),
     KnownError(
@@ -372,10 +383,10 @@ _IN_THE_MACHINES = (
     ),
     KnownError(
         ("DUE TO (?:TIME LIMIT|PREEMPTION|NODE FAILURE|JOB REQUEUE)",),
-        "Slurm ended the job, for the reason that it gives. That does not show whether the job "
+        "Slurm ended the job, for the reason in its message. That does not show whether the job "
         "was still making progress.",
-        "see when it last printed. If that was long before, it hung. If not, resume from a "
-        "checkpoint.",
+        "check when the job last printed anything. If that was long before the end, the job "
+        "hung. Otherwise, resume from a checkpoint.",
         role="stopped",
         holds_in=ONLY_LOGS,
     ),
@@ -384,8 +395,8 @@ _IN_THE_MACHINES = (
             r"Received (?:1|Signals\.SIGHUP) death signal",
             r"Process \d+ got signal: 1\b",
         ),
-        "torchrun was sent SIGHUP, as happens when its terminal or SSH session closes, and it "
-        "ended the ranks. `nohup` does not prevent that, since torchrun handles the signal itself.",
+        "torchrun got SIGHUP and ended the ranks. This happens when its terminal or SSH session "
+        "closes. `nohup` does not prevent it, because torchrun handles the signal itself.",
         "start the job in tmux or screen, or with `setsid`.",
         holds_in=ONLY_LOGS,
     ),
@@ -396,8 +407,8 @@ _IN_THE_MACHINES = (
             r"CANCELLED AT [\dT:-]{1,30}(?= (?:\*\*\*|DUE to SIGNAL|DUE TO TASK FAILURE))",
             f"{_WORKER}(?:Terminated|Hangup)",
         ),
-        "Something outside asked the job to end: a scheduler, a container's manager or a person. "
-        "Schedulers also do so when another node of the job has failed.",
+        "A scheduler, a container manager or a person asked the job to end. Schedulers also do "
+        "this when another node of the job has failed.",
         "ask the scheduler why (`sacct`, `kubectl describe`), and read the other nodes' logs.",
         role="stopped",
         holds_in=ONLY_LOGS,
@@ -408,10 +419,10 @@ _IN_THE_MACHINES = (
             r"Received (?:2|Signals\.SIGINT) death signal",
             r"Process \d+ got signal: 2\b",
         ),
-        "The job was interrupted, as by Ctrl-C. A traceback then shows where a process stood, "
-        "not what was wrong.",
-        "if it hung, compare where each rank stood, or run it under `ddplab record`.",
-        "10",
+        "The job was interrupted, for example by Ctrl-C. The traceback shows where a process was "
+        "at that moment, but not what was wrong.",
+        "if the job was hanging, compare the lines that the ranks were on, or run the job under "
+        "`ddplab record`.",
         role="stopped",
         holds_in=ONLY_LOGS,
     ),
@@ -422,9 +433,9 @@ _IN_THE_MACHINES = (
             r"free\(\): invalid (?:pointer|size|next size)",
             r"Caught signal 11 \(Segmentation fault",
         ),
-        "Native code crashed: torch, an extension or a library beneath them.",
-        "read the crash's stack, which PYTHONFAULTHANDLER=1 prints, and check that the library "
-        "there was built for this torch and CUDA.",
+        "Compiled code crashed, in torch, in an extension, or in a library that they use.",
+        "read the stack of the crash, which PYTHONFAULTHANDLER=1 prints. Check that the library "
+        "at the top of that stack was built for your versions of torch and CUDA.",
         holds_in=ONLY_LOGS,
     ),
     KnownError(
@@ -432,10 +443,9 @@ _IN_THE_MACHINES = (
             r"DataLoader worker \(pid[(s)]{0,3} [\d, ]{1,200}\) "
             "(?:exited unexpectedly|is killed by signal: Aborted)",
         ),
-        "A DataLoader worker died. This message does not say why: lack of memory or of /dev/shm, "
-        "or a crash in the dataset's code.",
+        "A DataLoader worker died, and this message does not say why. The worker may have run "
+        "out of memory or of /dev/shm, or the dataset's code may have crashed.",
         "read what the worker printed before, or run with num_workers=0 to see its error.",
-        "09b",
         role="vague",
         holds_in=ONLY_LOGS,
     ),
@@ -444,8 +454,8 @@ _IN_THE_MACHINES = (
             "ncclUnhandledCudaError",
             "unhandled cuda error",
         ),
-        "A CUDA call failed inside NCCL. That may be a full GPU, a driver that does not fit, or "
-        "an earlier kernel's error.",
+        "A CUDA call failed inside NCCL. The GPU's memory may be full, the driver may be "
+        "incompatible, or an earlier kernel may have failed.",
         f"{_NCCL_DEBUG}, which names CUDA's error.",
         role="vague",
         holds_in=ONLY_LOGS,
@@ -455,8 +465,8 @@ _IN_THE_MACHINES = (
             "ncclSystemError",
             "unhandled system error",
         ),
-        "A system call failed inside NCCL: on a socket, shared memory or the network card. Older "
-        "versions also say this when a peer has exited.",
+        "A system call failed inside NCCL, on a socket, on shared memory or on the network card. "
+        "Older versions of NCCL also report this error when a peer has exited.",
         f"look for a rank that failed earlier. If none did, {_NCCL_DEBUG}. Check "
         "NCCL_SOCKET_IFNAME and the size of /dev/shm.",
         role="vague",
@@ -467,8 +477,8 @@ _IN_THE_MACHINES = (
             "ncclInternalError",
             "internal error(?= - please report this issue to the NCCL|, NCCL)",
         ),
-        "One of NCCL's own checks failed. The name says little: some versions also report "
-        "network errors and lost peers in this way.",
+        "One of NCCL's internal checks failed. That says little about the cause, because some "
+        "versions also report network errors and lost peers in this way.",
         f"look for a rank that failed earlier. If none did, {_NCCL_DEBUG}.",
         role="vague",
         holds_in=ONLY_LOGS,
@@ -479,8 +489,9 @@ _IN_THE_MACHINES = (
             "ncclInvalidArgument",
             r"invalid (?:usage|argument)(?= \(run with NCCL_DEBUG|, NCCL)",
         ),
-        "NCCL refused a call or its set-up. Two ranks on one GPU are a common reason.",
-        f"see that each rank has a GPU of its own. Then {_NCCL_DEBUG}.",
+        "NCCL rejected a call or its configuration. A common reason is that two ranks use the "
+        "same GPU.",
+        f"make sure that each rank has its own GPU. Then {_NCCL_DEBUG}.",
         role="vague",
         holds_in=ONLY_LOGS,
     ),
@@ -489,10 +500,10 @@ _IN_THE_MACHINES = (
             "CUDA error: (?!out of mem|invalid device ord|device-side|an illegal mem|uncorrectable)"
             r"\w[\w (),/-]{0,80}",
         ),
-        "CUDA reported an error. Kernels run later than their line, so it may be an earlier "
-        "one's, and whoever reports it need not be at fault.",
-        "run with CUDA_LAUNCH_BLOCKING=1, which gives the true line. If it is always the same "
-        "GPU, look for Xid errors in `dmesg`.",
+        "CUDA reported an error. Kernels run asynchronously, so the error may come from an "
+        "earlier line, and the code that reports it may not be at fault.",
+        "run with CUDA_LAUNCH_BLOCKING=1, which shows the line that really failed. If the error "
+        "is always on the same GPU, look for Xid errors in `dmesg`.",
         role="vague",
         holds_in=ONLY_LOGS,
     ),
@@ -517,26 +528,26 @@ _ADDRESS = (
 
 WATCHDOG = _entry(
     (r"[Cc]aught collective operation timeout(?:: WorkNCCL\([^\n]{0,160}?Timeout\(ms\)=\d+\))?",),
-    "A collective did not complete in time. The rank that says so waited, and need not be the "
-    "one at fault.",
+    "A collective did not complete in time. The rank that reports the timeout was only waiting, "
+    "and may not be the rank at fault.",
     "give ddplab the whole log of all nodes, so that it can compare the ranks.",
     "10",
     role="timeout",
 )
 NONSENSE = _entry(
     (r"Tried to allocate (?:more than 1EB memory|\d{6,20}\.\d+ GiB)",),
-    "This is no ordinary lack of memory: the size is wrong. Object collectives such as "
-    "all_gather_object first exchange sizes, and get nonsense if that exchange meets another "
-    "call or is aborted. Elsewhere, a shape was computed wrongly.",
+    "The requested size is absurd, so this is not an ordinary lack of memory. Object collectives "
+    "such as all_gather_object first exchange their sizes. They get nonsense sizes if that "
+    "exchange is matched with a different call, or is aborted. Outside a collective, this error "
+    "means that a shape was computed wrongly.",
     "if the line communicates, look for a collective that only some ranks made before it, or for "
     "an earlier timeout. TORCH_DISTRIBUTED_DEBUG=DETAIL compares the calls.",
-    "10",
     role="nonsense",
 )
 UNREADABLE_OBJECT = _entry(
     (),  # This has no pattern. `errors.py` recognises the error by the function that raised it.
-    "An object collective received bytes that make no sense. That happens when it meets "
-    "another call, is aborted after a timeout, or runs on the wrong GPU.",
+    "An object collective received bytes that it could not unpickle. That happens when it is "
+    "matched with a different call, is aborted after a timeout, or runs on the wrong GPU.",
     "look for a collective that only some ranks made before this line, and call "
     "`torch.cuda.set_device(local_rank)` first. TORCH_DISTRIBUTED_DEBUG=DETAIL compares the calls.",
     "10",
@@ -549,24 +560,24 @@ REMOTE_ERROR = _entry(
     ),
     "NCCL lost a peer. Either that process ended, or the network between them failed.",
     f"{_OTHERS} If no rank ended earlier, check the network, with NCCL_DEBUG=INFO.",
-    "10",
     role="peer-gone",
 )
 
 _SECONDARY = (
     _entry(
         (_NO_ID.format(_STORE_TIMEOUT),),
-        "NCCL sets a group up in its first collective, where the others wait for an id from the "
-        "group's rank 0. They waited in vain: rank 0 did not come to that call in time.",
-        "see what rank 0 was doing: long work such as preparing data, a branch that skips the "
-        "call, or an error of its own. If it is only slow, raise init_process_group's `timeout`.",
+        "NCCL sets up a group during the group's first collective, when the other ranks wait for "
+        "an id from the group's rank 0. Rank 0 did not reach that call in time.",
+        "find out what rank 0 was doing. It may have been busy, for example preparing data. It "
+        "may also have skipped the call or failed. If rank 0 is only slow, raise "
+        "init_process_group's `timeout`.",
         "10",
         role="timeout",
     ),
     _entry(
         (r"Ranks? [\d, ]{1,400} failed to pass monitoredBarrier",),
-        "The ranks that it names did not reach the barrier in time.",
-        "see where they are, with `py-spy dump`.",
+        "The ranks named in this message did not reach the barrier in time.",
+        "use `py-spy dump` to see where those ranks are.",
         "10",
         role="timeout",
     ),
@@ -575,8 +586,8 @@ _SECONDARY = (
             r"\[[\d, ]{1,400}\] finished collective #\d+, but didn't join collective #\d+",
             r"ranks \[[\d, ]{1,400}\] are the lagging ranks",
         ),
-        "This is torch's desync report. The ranks that it names did not come to the call.",
-        "see what kept them: slow work, an error, or a loop that ended early.",
+        "This is torch's desync report. The ranks named in it did not reach the call.",
+        "find out what held those ranks up: slow work, an error, or a loop that ended early.",
         "10",
         role="timeout",
     ),
@@ -586,9 +597,10 @@ _SECONDARY = (
             r"watchdog got stuck for \d+ seconds",
             "Heartbeat monitor timed out",
         ),
-        "NCCL's watchdog thread itself stopped, so torch's heartbeat monitor gave up on the "
-        "process. A CUDA or NCCL call blocked it, perhaps behind a collective that hangs, or "
-        "another thread held the GIL. The log does not say which.",
+        "NCCL's watchdog thread was itself stuck, so torch's heartbeat monitor ended the "
+        "process. The thread may have been blocked in a CUDA or NCCL call, perhaps behind a "
+        "collective that hangs. Or another thread may have held the GIL. The log does not say "
+        "which.",
         "while it hangs, compare the ranks' stacks with `py-spy dump --native`. Raise "
         "TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC only if the job was just slow.",
         "10",
@@ -599,11 +611,11 @@ _SECONDARY = (
             r"Timed out waiting \d+ms for (?:send|recv) operation to complete",
             "Application timeout caused pair closure",
         ),
-        "Gloo waited for a peer that was slow, stuck or in another call. The message comes from "
-        "the rank that waited, which need not be the one at fault.",
-        "see what the other ranks were doing, or run the script under `ddplab run`, which names "
-        "the rank and the line.",
-        "04",
+        "Gloo waited for a peer that was slow, stuck or in a different call. The rank that "
+        "reports the timeout was only waiting, and may not be the rank at fault.",
+        "find out what the other ranks were doing, or run the script under `ddplab run`, which "
+        "names the rank and the line.",
+        "10",
         role="timeout",
     ),
     _entry(
@@ -612,11 +624,11 @@ _SECONDARY = (
             "Timed out initializing process group in store based barrier"
             r"(?:[^\n]{0,120}?worker_count=\d+[^\n)]{0,40}\))?",
         ),
-        "The rendezvous waits until as many processes have joined as the world size says, and "
-        "the count did not come out.",
-        "check that the world size is the number of processes started (under Slurm, "
-        "--ntasks-per-node too), that none failed or was slow on its way, and that all have the "
-        "same MASTER_ADDR and MASTER_PORT.",
+        "The rendezvous waits until the number of processes that have joined equals the world "
+        "size. That did not happen in time.",
+        "check that the world size equals the number of processes that you start. Under Slurm, "
+        "check --ntasks-per-node too. Then check that no process failed or was slow to start, "
+        "and that all processes have the same MASTER_ADDR and MASTER_PORT.",
         "16",
         role="timeout",
     ),
@@ -626,8 +638,8 @@ _SECONDARY = (
             r"Error: connect\(\) timed out",
             r"The client socket has failed to connect to any network address of \([^)]{0,200}\)",
         ),
-        "The process could not connect to the rendezvous store at that address: nothing "
-        "listened there, or the network did not let it through.",
+        "The process could not connect to the rendezvous store at that address. Either nothing "
+        "was listening there, or the network blocked the connection.",
         _ADDRESS,
         "16",
         role="timeout",
@@ -642,9 +654,9 @@ _SECONDARY = (
     ),
     _entry(
         ("Error waiting on exit barrier",),
-        "This node's ranks had finished, and its torchrun waited in vain for the other nodes.",
-        "read the other nodes' logs: they failed, hung or were still at work.",
-        "09",
+        "This node's ranks had finished, but its torchrun timed out while it waited for the "
+        "other nodes.",
+        "read the other nodes' logs. Those nodes failed, hung or were still working.",
         role="timeout",
     ),
     _entry(
@@ -654,10 +666,11 @@ _SECONDARY = (
             r"waitForInput: socket SocketImpl\([^)]{0,200}\) timed out after \d+ms",
             r"Timeout waiting for key: \S{1,120}",
         ),
-        "The process waited in the rendezvous store for a key that another one should have "
-        "written. That one was not started, was slow or gone, or was making another group.",
-        "see that all processes start and reach this point, and that all make the same groups in "
-        "the same order. If one is only slow, raise the `timeout`.",
+        "The process waited for a key that another process should have written to the rendezvous "
+        "store. That other process was never started, was slow, had exited, or was creating a "
+        "different group.",
+        "check that all processes start and reach this point, and that they all create the same "
+        "groups in the same order. If a process is only slow, raise the `timeout`.",
         "16",
         role="timeout",
     ),
@@ -667,11 +680,11 @@ _SECONDARY = (
             r"DDP expects same model across all ranks, but Rank \d+ has \d+ params, while rank \d+ "
             r"has inconsistent (?:0|-\d+|\d{7,}) params",
         ),
-        "That count is not a real one, so the models need not differ. DDP's constructor gathers "
-        "the counts, and this shows when that all_gather timed out, failed or met another call.",
-        "see that all ranks reach DDP's constructor in time, after the same collectives, each "
-        "on its own GPU. If they do, test whether a lone all_reduce works on these GPUs.",
-        "10",
+        "That number of parameters is nonsense, so the models may not differ at all. DDP's "
+        "constructor gathers the ranks' counts, and gets nonsense if its all_gather times out, "
+        "fails or is matched with a different call.",
+        "check that all ranks reach DDP's constructor in time, after the same collectives, and "
+        "each on its own GPU. If they do, test whether a single all_reduce works on these GPUs.",
         role="nonsense",
     ),
     _entry(
@@ -692,8 +705,8 @@ _SECONDARY = (
     ),
     _entry(
         ("Gloo connectFullMesh failed",),
-        "While making a group, gloo could not connect to a peer. Either the peer had ended, or "
-        "the address that it gave cannot be reached from here.",
+        "While creating a group, gloo could not connect to a peer. Either the peer had exited, "
+        "or the peer's address cannot be reached from this node.",
         f"{_OTHERS} If there is none, set GLOO_SOCKET_IFNAME to an interface that joins the nodes.",
         role="peer-gone",
     ),
@@ -703,10 +716,9 @@ _SECONDARY = (
             r"Read error \S{1,80} Connection reset by peer",
             "(?:Runtime|DistNetwork)Error: (?:Connection reset by peer|Broken pipe)",
         ),
-        "Another process had gone: it crashed, was killed, or finished while this one had calls "
-        "left. A broken network looks the same.",
+        "Another process had exited. It crashed, was killed, or finished while this process "
+        "still had calls to make. A broken network gives the same error.",
         f"{_OTHERS} If there is none, look for loops of uneven length.",
-        "05",
         role="peer-gone",
     ),
     _entry(
@@ -714,8 +726,9 @@ _SECONDARY = (
             r"api\.RendezvousConnectionError",
             "The connection to the C10d store has failed",
         ),
-        "torchrun could not reach the rendezvous store. At the start, that means a wrong or "
-        "blocked address, or that no node took it for its own. Later, the store's node has ended.",
+        "torchrun could not reach the rendezvous store. At the start of a job, this means that "
+        "the address is wrong or blocked, or that no node recognised the address as its own. "
+        "Later in a job, it means that the store's node has stopped.",
         _ADDRESS,
         "16",
         role="peer-gone",
@@ -724,7 +737,6 @@ _SECONDARY = (
         (r"api\.RendezvousClosedError",),
         "Another node's torchrun has closed this rendezvous, as it does when its job ends.",
         "read the other nodes' logs. For a new job, use a new --rdzv-id.",
-        "09",
         role="peer-gone",
     ),
     _entry(
@@ -736,7 +748,6 @@ _SECONDARY = (
         "The connection to the rendezvous store closed. Its process (rank 0, or the first "
         "node's torchrun) had probably ended.",
         "look for an error or an early exit on rank 0's node.",
-        "09",
         role="peer-gone",
     ),
     _entry(
@@ -745,24 +756,24 @@ _SECONDARY = (
             "Some NCCL operations have failed or timed out",
             "Terminating the process after attempting to dump debug info",
         ),
-        "torch gave NCCL up after a timeout or an error. That came earlier, and is not in this "
-        "text.",
+        "torch aborted NCCL after an earlier timeout or error, which is not in this log.",
         "give ddplab the whole log of all nodes.",
         "10",
         role="hint",
     ),
     _entry(
         (r"The server socket has failed to (?:bind|listen)[^\n]{0,200}?Address already in use",),
-        "Another process has the rendezvous port. That is harmless if it is this job's own "
-        "torchrun. Otherwise it is a second job, or a rank of an earlier one.",
-        "look for leftovers with `ddplab doctor`, or choose another port.",
+        "Another process is using the rendezvous port. That is harmless if the process is this "
+        "job's own torchrun. Otherwise it is a second job, or a leftover rank of an earlier job.",
+        "look for leftover processes with `ddplab doctor`, or choose another port.",
         "09",
         role="hint",
     ),
     _entry(
         ("ChildFailedError",),
         "This is torchrun's own error, and says only that a rank failed.",
-        "give ddplab the whole log: the rank's error stands above it, and its exit code below.",
+        "give ddplab the whole log. The rank's own error is above this message, and its exit "
+        "code is below.",
         "09",
         role="hint",
     ),

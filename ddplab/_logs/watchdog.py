@@ -31,7 +31,7 @@ from ddplab._logs.reading import (
 )
 from ddplab._trace.events import Frame, Stack
 from ddplab._trace.findings import KNOWN_ERROR, Finding, Site
-from ddplab._trace.words import group_by, operation, place, plural, ranks, ranks_do
+from ddplab._trace.words import at_line, group_by, operation, plural, ranks, ranks_do
 
 _DEFAULT_GROUP = "0"
 
@@ -194,8 +194,8 @@ _ANY_SIZE = ("all_to_all", "gather", "scatter")
 _DELAYS = "slow work such as saving or evaluating, a stuck loader, or a loop that ended early"
 
 _FIRST_CALL = (
-    "This is the group's first call, so if all ranks made it, test the GPUs' links: give each "
-    "rank its own GPU, and try NCCL_DEBUG=INFO and NCCL_P2P_DISABLE=1."
+    "This is the group's first call. If all ranks made it, test the links between the GPUs: give "
+    "each rank its own GPU, and try NCCL_DEBUG=INFO and NCCL_P2P_DISABLE=1."
 )
 
 
@@ -233,12 +233,16 @@ def candidates(states: WatchdogStates, world_size: int) -> list[Candidate]:
     if ranks_agree and all(s.number == 1 for s in failed.values()):
         fix += f" {_FIRST_CALL}"
     if not any(state.frames for state in failed.values()):
-        fix += " For the line, set TORCH_FR_BUFFER_SIZE=2000 or run the job under `ddplab record`."
+        fix += (
+            " To find the line of the call, set TORCH_FR_BUFFER_SIZE=2000 or run the job under "
+            "`ddplab record`."
+        )
 
     why = _why(states, bool(silent))
     message = "; ".join(said) + "."
     sites = _sites(states, silent)
-    finding = Finding(KNOWN_ERROR, message, f"{fix} See lesson 10.", sites, why)
+    fix += " Lesson 10 of `ddplab lab` explains how to read a timeout."
+    finding = Finding(KNOWN_ERROR, message, fix, sites, why)
     position = min((s.failed_at for s in failed.values() if s.failed_at), default=Position(0, 0))
     return [Candidate(Priority.TIMEOUT, position, finding, "timeout", frozenset(states))]
 
@@ -263,11 +267,7 @@ def _groups(failed: WatchdogStates) -> list[WatchdogStates]:
 
 def _call(state: WatchdogState) -> str:
     number = "" if state.number is None else f", call {state.number}"
-    return f"{state.op or 'a collective'}{number}{_at(state)}"
-
-
-def _at(state: WatchdogState) -> str:
-    return f" ({place(state.frames[0], with_file=True)})" if state.frames else ""
+    return f"{state.op or 'a collective'}{number}{at_line(state.frames)}"
 
 
 def _most_detailed(states: list[WatchdogState]) -> WatchdogState:
@@ -296,7 +296,9 @@ def _within_a_group(group: WatchdogStates) -> _Verdict:
     lines = group_by((r for r in members if group[r].frames), lambda r: group[r].frames[0])
     if len(lines) > 1:
         said = [f"{ranks(members)} timed out in call {number}, but made it on different lines"]
-        fix = "find the branch at which the ranks part on their way to those lines."
+        fix = (
+            "find the branch at which the ranks take different paths before they reach those lines."
+        )
     if (op, size) == ("all_reduce", 1) and not most.frames:
         said[0] += ", which has one element and may be a barrier"
 
@@ -307,11 +309,16 @@ def _within_a_group(group: WatchdogStates) -> _Verdict:
         else:
             is_comparable = theirs == number
         if is_comparable and other != op:
-            said.append(f"{ranks_do(members, 'are')} in another call, {own.op}{_at(own)}")
+            said.append(
+                f"{ranks_do(members, 'are')} in another call, {own.op}{at_line(own.frames)}"
+            )
             fix = "look for a collective under an `if`, or in a loop of uneven length."
         elif is_comparable:
-            said.append(f"{ranks_do(members, 'have')} another size, {their_size} elements")
-            fix = "look for a short last batch, or for two different calls that met."
+            said.append(f"{ranks_do(members, 'have')} a different size, {their_size} elements")
+            fix = (
+                "look for a short last batch, or for two different calls that were matched with "
+                "each other."
+            )
         elif {op, other} & set(_MESSAGES):
             said.append(f"{ranks(members)} in {_call(own)}")
             fix = fix or "check that each send has its receive, in the same order on both ranks."
@@ -319,25 +326,26 @@ def _within_a_group(group: WatchdogStates) -> _Verdict:
             where = "behind" if theirs < number else "ahead"
             said.append(f"{ranks_do(members, 'are')} {where}, in {_call(own)}")
             fix = (
-                f"start from call {min(theirs, number)}, which only some ranks got past. Different "
-                "calls or sizes may have met there."
+                f"start from call {min(theirs, number)}, which only some ranks completed. The "
+                "ranks may have made different calls there, or passed tensors of different sizes."
             )
         else:
             said.append(f"{ranks(members)} in {_call(own)}, perhaps of another group")
-            fix = (
-                fix
-                or "if the job has one group, start from the lowest call: see whether it matches."
+            fix = fix or (
+                "if the job has only one group, start from the call with the lowest number, "
+                "and check whether it is the same on all ranks."
             )
     return _Verdict(said, fix)
 
 
 def _across_groups(groups: list[WatchdogStates]) -> _Verdict:
     verdicts = list(map(_within_a_group, groups))
-    said = ["ranks time out in different groups, whose numbers cannot be compared"]
+    said = ["ranks time out in different groups, and each group numbers its calls separately"]
     said += [part for verdict in verdicts[:4] for part in verdict.said]
     fix = (
-        "a rank that waits in one group is missing from the others. Look for one that waits "
-        "nowhere, and check that all ranks use their groups in one order."
+        "a rank that waits in one group cannot join a call in another group. Look for a rank "
+        "that is not waiting anywhere, and check that all ranks use their groups in the same "
+        "order."
     )
     return _Verdict(said, next((verdict.fix for verdict in verdicts if verdict.fix), fix))
 
@@ -348,11 +356,14 @@ def _from_signals(states: WatchdogStates, failed: list[int]) -> _Verdict:
     if seen := [rank for rank in failed if states[rank].frames]:
         said = [f"{ranks(seen)} timed out in {_call(states[seen[0]])}"]
     elif not failed:
-        said = [f"{ranks(states)} heard of a timeout on a rank whose own line is not here"]
+        said = [
+            f"{ranks(states)} received a signal that another rank had timed out, but that rank's "
+            "own message is not in this log"
+        ]
     queued = {rank: s.default_counts[0] for rank, s in states.items() if s.default_counts}
     if behind := [rank for rank, count in queued.items() if count < max(queued.values())]:
         said.append(f"{ranks_do(behind, 'have')} made fewer calls in the default group than others")
-        return _Verdict(said, f"see what kept {ranks(behind)}: {_DELAYS}.")
+        return _Verdict(said, f"find out what held up {ranks(behind)}: {_DELAYS}.")
     return _Verdict(said, "find the `Watchdog caught` lines further up, in the logs of all nodes.")
 
 
@@ -378,14 +389,14 @@ def _notified_ranks(notified: WatchdogStates, groups: list[WatchdogStates]) -> _
         said.append(f"{ranks_do(waiting, 'have')} a call pending too")
     if past := by_state.get("past"):
         said.append(f"{ranks(past)} got past call {min(numbers)}")
-        fix = f"see which call {ranks(past)} made there: its kind or size may differ."
+        fix = f"check which call {ranks(past)} made there, because its kind or size may differ."
     if unknown := by_state.get("unknown"):
         their = "its" if len(unknown) == 1 else "their"
         said.append(f"{ranks_do(unknown, 'report')} no timeout of {their} own")
         fix = f"if the group that timed out includes {ranks(unknown)}, look there for {_DELAYS}."
     if behind := by_state.get("behind"):
         said.append(f"{ranks_do(behind, 'are')} behind, and never made that call")
-        fix = f"see what kept {ranks(behind)}: {_DELAYS}."
+        fix = f"find out what held up {ranks(behind)}: {_DELAYS}."
     return _Verdict(said, fix)
 
 
@@ -402,21 +413,32 @@ def _when_all_agree(failed: WatchdogStates) -> str:
     last = "suspect a GPU or the network, or two unrelated calls that look alike."
     if any(state.group_size == len(failed) for state in failed.values()):
         return f"the whole group made a call of this kind, so {last}"
-    return f"look for a rank that is not in this log: slow, gone or finished. Failing that, {last}"
+    return (
+        "look for a rank that is missing from this log, and may be slow, dead or finished. If "
+        f"there is none, {last}"
+    )
 
 
 def _why(states: WatchdogStates, has_silent: bool) -> str:
-    why = ["A rank that times out has waited for the others, and need not be the one at fault."]
+    why = [
+        "A rank that times out was waiting for the other ranks, and may not be the rank at fault."
+    ]
     if not any(state.frames for state in states.values()):
-        why.append("This log has no stack of the call, so it cannot tell which line made it.")
+        why.append(
+            "This log has no stack trace for the call, so ddplab cannot tell which line made it."
+        )
     if has_silent:
         why.append(
-            "A rank without a watchdog line may be slow, dead, finished, outside the group, or "
-            "only ended or cut from the text before its own watchdog spoke."
+            "A rank without a watchdog line may be slow, dead, finished, or outside the group. "
+            "It may also have been killed before its own watchdog fired, or its line may have "
+            "been cut from this log."
         )
     if any(s.failed_at and not s.is_global for s in states.values()):
-        why.append("Its ranks are places in a group, and global ones only in the default group.")
-    return " ".join([*why, "Higher ranks may exist that the log never names."])
+        why.append(
+            "The rank numbers in this log count within a process group. They are global ranks "
+            "only in the default group."
+        )
+    return " ".join([*why, "The job may also have higher ranks that never appear in the log."])
 
 
 def _sites(states: WatchdogStates, silent: list[int]) -> list[Site]:
@@ -440,6 +462,6 @@ def _row(state: WatchdogState) -> tuple[str, str, str]:
         parts.append("queued {} and completed {}".format(*state.counts))
     elif state.default_counts:
         parts.append("default group: queued {} and completed {}".format(*state.default_counts))
-    what = "timed out" if state.failed_at else "heard of a timeout"
+    what = "timed out" if state.failed_at else "was told of a timeout"
     what += f" in {state.op}" if state.op else ""
     return state.op, what, ", ".join(filter(None, parts))

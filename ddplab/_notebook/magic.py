@@ -45,11 +45,21 @@ class RankMagics(Magics):
     @spec.argument("world_size", type=int, metavar="N", help="the number of ranks, 1 to 64")
     @spec.argument("--as", dest="name", metavar="NAME", help="keep the Run in this variable")
     @spec.argument(
-        "--keep", action="append", default=[], metavar="NAME", help="bring rank 0's value back"
+        "--keep",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="copy rank 0's value of this variable into the notebook",
     )
-    @spec.argument("--timeline", action="store_true", help="draw it for a clean run too")
+    @spec.argument(
+        "--timeline", action="store_true", help="draw the timeline even if nothing went wrong"
+    )
     @spec.argument("--no-timeline", action="store_true", help="draw no picture of the run")
-    @spec.argument("--compare", action="store_true", help="with the same cell on one process")
+    @spec.argument(
+        "--compare",
+        action="store_true",
+        help="compare the result with the same cell on one process",
+    )
     @spec.argument("--freeze-batchnorm", action="store_true", help="in a comparison")
     @_launch_options
     @spec.argument("--check", action="store_true", help="raise RunError unless all ranks finish")
@@ -117,7 +127,9 @@ def _check(given: argparse.Namespace) -> None:
     if given.timeline and given.no_timeline:
         raise UsageError("Choose either --timeline or --no-timeline.")
     if given.compare and given.keep:
-        raise UsageError("--keep does not go with --compare, which trains without dropout.")
+        raise UsageError(
+            "--keep cannot be used with --compare, because a comparison trains without dropout."
+        )
     if given.freeze_batchnorm and not given.compare:
         raise UsageError("--freeze-batchnorm needs --compare.")
     if given.name in given.keep:

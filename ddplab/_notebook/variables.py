@@ -37,7 +37,9 @@ def keep(names: Sequence[str], endings: list[Ending], namespace: dict[str, Any])
             ]
             namespace[name] = kept[name]
             if len({ending.fingerprints.get(name) for ending in endings} - {None}) > 1:
-                notes.append(f"`{name}` differs between the ranks. The notebook now has rank 0's.")
+                notes.append(
+                    f"`{name}` differs between the ranks. The notebook now has rank 0's value."
+                )
     return notes
 
 
@@ -61,7 +63,7 @@ def changes(endings: list[Ending]) -> list[str]:
     options = " ".join(f"--keep {name}" for name in names)
     return [
         f"the cell changed {words.listing([f'`{name}`' for name in names])} on the ranks, but not "
-        f"in the notebook. To bring rank 0's back, add `{options}`."
+        f"in the notebook. To copy rank 0's version into the notebook, add `{options}`."
     ]
 
 
@@ -82,8 +84,9 @@ class LostNames:
         if self._was_to_be_kept.get(name, True):
             return ""
         return (
-            f"`{name}` was made in an earlier `%%ranks` cell, and ended with its ranks. Add "
-            f"`--keep {name}` to that cell and run it again, or define it in an ordinary cell."
+            f"`{name}` was created in an earlier `%%ranks` cell, and was lost when that cell's "
+            f"ranks exited. Add `--keep {name}` to that cell and run it again, or define `{name}` "
+            "in an ordinary cell."
         )
 
     def with_advice(self, finding: Finding, assigned: Collection[str]) -> Finding:

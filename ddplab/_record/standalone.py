@@ -9,10 +9,10 @@ No ddplab process is there to collect the exit status, so each rank writes down 
     reaches its last line              finished
     raises an exception                failed, with that exception
     calls sys.exit, exit or os._exit   finished or failed, according to the status
-    runs `raise SystemExit(status)`    that the exit status is unknown
+    runs `raise SystemExit(status)`    finished, with an unknown exit status
 
 Python has no hook for the last case. We can see that the program did not reach its last line, but
-not whether the status was 0, so we claim neither success nor failure.
+not whether the status was 0, so the report never says "OK" about such a job.
 """
 
 import atexit
@@ -34,7 +34,7 @@ from ddplab._record import cpython, hooks
 from ddplab._record.patching import patch
 from ddplab._record.recorder import Recorder
 from ddplab._record.sources import Sources
-from ddplab._trace.events import Error, Finished, Header, Raised, Started
+from ddplab._trace.events import EXIT_STATUS, Error, Finished, Header, Raised, Started
 from ddplab._trace.files import FORMAT, RECORDING_SUFFIX, STOPPED
 
 
@@ -165,8 +165,7 @@ class _ExitHooks:
             self._write_if_uncaught(call)
         if self._recorder.is_on and not self._knows_status and self._has_ended_early():
             reason = "Python hides the status of `raise SystemExit`. Call `sys.exit` instead"
-            self._recorder.lose("the exit status", LookupError(reason))
-            self._recorder.stop()  # Without `Finished`, no report calls this run a success.
+            self._recorder.lose(EXIT_STATUS, LookupError(reason))
         self._finish()
         self._program = None  # The frame would keep the program's variables alive.
 

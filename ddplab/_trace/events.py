@@ -379,6 +379,9 @@ class Counted(_Event):
     call: int
 
 
+EXIT_STATUS = "the exit status"  # `Lost.what` for a recorded rank that ran `raise SystemExit`
+
+
 class Lost(_Event):
     """ddplab could not record something, because one of its hooks or observers failed."""
 
@@ -397,7 +400,7 @@ class Injected(_Event):
     seconds: float | None  # None for a kill
 
 
-class Pretended(_Event):
+class OnSimulatedGpus(_Event, tag="pretended"):
     """The rank runs on simulated GPUs."""
 
 
@@ -414,7 +417,7 @@ class Misplaced(_Event):
 
 
 Fact = (Names | Model | Step | Fed | Unwrapped | Pass | PassEnd | Counted) | (
-    Lost | Injected | Pretended | Misplaced
+    Lost | Injected | OnSimulatedGpus | Misplaced
 )
 Event = (
     (Header | Started | Group | Closed | Did | Threads | Raised | Finished)

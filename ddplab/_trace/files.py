@@ -151,6 +151,7 @@ class _Saved(_Header):
     notes: list[str] = []
     shown: list[Shown] = []
     comparison: Comparison | None = None
+    doubt: str = ""
 
 
 def save(path: Path, report: Report) -> None:
@@ -174,6 +175,7 @@ def save(path: Path, report: Report) -> None:
         notes=report.notes,
         shown=list(map(_without_scripts, report.shown)),
         comparison=report.comparison,
+        doubt=report.doubt,
     )
     writing.write(path, msgspec.json.encode(saved, enc_hook=_encode_array), "saved run")
 
@@ -221,6 +223,7 @@ def load(path: Path) -> Report:
         saved.notes,
         shown,
         saved.comparison,
+        saved.doubt,
     )
 
 

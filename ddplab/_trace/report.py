@@ -37,7 +37,12 @@ class Report:
     def is_inconclusive(self) -> bool:
         """Nothing is known to be wrong, but a comparison or the run itself proved nothing."""
         is_open = self.comparison is not None and self.comparison.verdict == "inconclusive"
-        return (is_open or bool(self.doubt)) and self.status == "ok" and not self.findings
+        return (is_open or bool(self.doubt)) and self.has_finished and not self.findings
+
+    @property
+    def has_finished(self) -> bool:
+        """Whether every rank reached its end. A recorded rank's exit status may be unknown."""
+        return self.status == "ok" or (self.status == "unknown" and bool(self.doubt))
 
     @property
     def is_about_a_comparison(self) -> bool:

@@ -200,7 +200,7 @@ class Trace:
                 return stream, position
         return None
 
-    def meeting(self, stream: Stream, position: int) -> dict[int, int]:
+    def matched_calls(self, stream: Stream, position: int) -> dict[int, int]:
         """The calls that are matched at this position: a call index for each rank that has one."""
         sequences = sorted(self.streams[stream].items())
         return {rank: calls[position] for rank, calls in sequences if position < len(calls)}

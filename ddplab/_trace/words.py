@@ -74,18 +74,21 @@ def is_cell(file: str) -> bool:
     return file.startswith("In[")
 
 
-def place(frame: Frame, *, with_file: bool = False) -> str:
-    return f"{file_of(frame)}, line {frame.line}" if with_file else f"line {frame.line}"
-
-
 def file_of(frame: Frame) -> str:
     if is_cell(frame.file):  # A cell's number changes each time that it is run, so do not show it.
         return "the cell" if frame.function == "<module>" else f"{frame.function}()"
     return os.path.basename(frame.file)
 
 
+def line_of(frame: Frame) -> str:
+    """Name a line in a sentence: "line 7 of train.py". A notebook's cell has no file to name."""
+    if not is_cell(frame.file):
+        return f"line {frame.line} of {file_of(frame)}"
+    return f"line {frame.line}" + (f" in {file_of(frame)}" if frame.function.isidentifier() else "")
+
+
 def at_line(stack: Sequence[Frame]) -> str:
-    return f" ({place(stack[0])})" if stack else ""
+    return f" ({line_of(stack[0])})" if stack else ""
 
 
 def operation(name: str) -> str:

@@ -23,7 +23,7 @@ def get(name: str) -> Twin:
     if name not in TWINS:
         close = difflib.get_close_matches(str(name), TWINS, n=1)
         hint = f"Did you mean {close[0]!r}?" if close else "broken.names() lists them."
-        raise KeyError(f"There is no twin named {name!r}. {hint}")
+        raise KeyError(f"There is no example named {name!r}. {hint}")
     return TWINS[name]
 
 

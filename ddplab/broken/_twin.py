@@ -8,7 +8,7 @@ The other files of this package register their twins with the `fixes` decorator:
     def _fixed(rank): ...
 
 The twin takes the mistake's name. The mistake's docstring must have lines that start with "Symptom:
-", "Cause: " and "Cure: ", because a notebook shows those when it displays the twin.
+", "Cause: " and "Fix: ", because a notebook shows those when it displays the twin.
 """
 
 import difflib
@@ -51,7 +51,7 @@ class Twin:
 
     def _facts(self) -> dict[str, str]:
         """The labelled parts of the mistake's docstring, and the world sizes that show it."""
-        parts = re.split(r"(?m)^(Symptom|Cause|Cure): ", self.__doc__ or "")[1:]
+        parts = re.split(r"(?m)^(Symptom|Cause|Fix): ", self.__doc__ or "")[1:]
         facts = dict(zip(parts[::2], (" ".join(text.split()) for text in parts[1::2]), strict=True))
         shown = f"with {_listed(self.sizes)} ranks"
         if hidden := [size for size in SIZES if size not in self.sizes]:

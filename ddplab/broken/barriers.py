@@ -12,7 +12,7 @@ from ddplab.patterns import Mean, ShardedStream, any_rank, in_step, on_rank_zero
 def barrier_on_rank_zero(rank: int) -> float:
     """Symptom: everything hangs after the download.
     Cause: the barrier is indented into the `if`. The others go on to their next collective.
-    Cure: every rank calls the barrier.
+    Fix: every rank calls the barrier.
     """
     if rank == 0:
         print("downloading")
@@ -35,7 +35,7 @@ def barrier_on_every_rank(rank: int) -> float:
 def early_stop_on_one_rank(rank: int) -> int:
     """Symptom: training hangs in backward() when early stopping fires.
     Cause: rank 0 decides, and leaves the loop alone.
-    Cure: share the decision, and stop together.
+    Fix: share the decision, and stop together.
     """
     model = DistributedDataParallel(nn.Linear(1, 1))
     for epoch in range(5):
@@ -60,7 +60,7 @@ def early_stop_together(rank: int) -> int:
 def metric_on_rank_zero_only(rank: int) -> bool:
     """Symptom: the other ranks raise KeyError when they look for the metric that they monitor.
     Cause: it was logged on rank 0 alone, but early stopping and checkpoints run everywhere.
-    Cure: compute on rank 0, and share the result.
+    Fix: compute on rank 0, and share the result.
     """
     logged = {}
     if rank == 0:
@@ -78,7 +78,7 @@ def metric_shared_by_rank_zero(rank: int) -> bool:
 def reduce_inside_eval_loop(rank: int) -> float:
     """Symptom: at the end of evaluation two ranks hang, while the third has finished.
     Cause: 5 samples on 3 ranks make loops of different lengths, with a collective inside.
-    Cure: add up locally, and reduce once, after the loop.
+    Fix: add up locally, and reduce once, after the loop.
     """
     total = torch.zeros(())
     for loss in torch.arange(5.0)[rank :: dist.get_world_size()]:
@@ -99,7 +99,7 @@ def reduce_after_eval_loop(rank: int) -> float:
 def backward_at_test_time(rank: int) -> float:
     """Symptom: evaluation that needs gradients, for saliency say, hangs on its last samples.
     Cause: DDP's backward() is a collective, and unpadded shards differ in length.
-    Cure: run forward and backward under no_sync().
+    Fix: run forward and backward under no_sync().
     """
     torch.manual_seed(0)
     model, saliency = DistributedDataParallel(nn.Linear(1, 1)), Mean()
@@ -124,8 +124,8 @@ def backward_without_sync(rank: int) -> float:
 
 def streams_of_different_lengths(rank: int) -> object:
     """Symptom: training on an IterableDataset hangs at the end of the epoch.
-    Cause: no sampler can even out a stream, so one rank has a batch more.
-    Cure: end all loops when the first stream ends, which leaves the others' last batch unread.
+    Cause: no sampler can even out a stream, so one rank has one batch more than the others.
+    Fix: end all loops when the first stream ends, which leaves the others' last batch unread.
     """
     model = DistributedDataParallel(nn.Linear(1, 1))
     for batch in ShardedStream(torch.ones(13, 1)):
@@ -145,8 +145,8 @@ def streams_in_step(rank: int) -> object:
 
 def everyone_sends_first(rank: int) -> float:
     """Symptom: a ring of ranks hangs in send.
-    Cause: a send ends when its receive begins, and no rank gets as far as its receive.
-    Cure: start the send, receive, and only then wait for the send.
+    Cause: a send blocks until its peer receives, and no rank ever reaches its receive.
+    Fix: start the send, receive, and only then wait for the send.
     """
     size = dist.get_world_size()
     passing = torch.arange(12.0)[rank::size].sum()

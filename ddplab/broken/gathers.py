@@ -17,7 +17,7 @@ from ddplab.patterns import (
 def gather_on_rank_zero(rank: int) -> None:
     """Symptom: rank 0 hangs in all_gather.
     Cause: only the rank that logs takes part in the gather.
-    Cure: gather on every rank, and use the result on rank 0.
+    Fix: gather on every rank, and use the result on rank 0.
     """
     mine = torch.arange(12.0)[rank :: dist.get_world_size()].sum()
     everyone = [torch.zeros(()) for _ in range(dist.get_world_size())]
@@ -40,7 +40,7 @@ def gather_on_every_rank(rank: int) -> None:
 def short_last_batch(rank: int) -> int:
     """Symptom: gloo aborts a rank. On NCCL the outcome is undefined.
     Cause: all_gather needs one shape on all ranks, and 13 scores do not divide evenly.
-    Cure: gather the sizes, pad, gather, trim.
+    Fix: gather the sizes, pad the tensors, gather them, and trim the padding off.
     """
     scores = torch.arange(13.0).tensor_split(dist.get_world_size())[rank]
     everyone = [torch.empty_like(scores) for _ in range(dist.get_world_size())]
@@ -58,7 +58,7 @@ def short_last_batch_padded(rank: int) -> int:
 def rank_without_data(rank: int) -> int:
     """Symptom: the ranks that have data hang.
     Cause: there are more ranks than samples, and a rank with nothing to add skips the gather.
-    Cure: take part with an empty tensor.
+    Fix: let that rank call the gather too, with an empty tensor.
     """
     scores = torch.arange(2.0)[rank :: dist.get_world_size()]
     if len(scores) > 0:
@@ -76,7 +76,7 @@ def rank_with_an_empty_tensor(rank: int) -> int:
 def padding_left_in(rank: int) -> float:
     """Symptom: the mean is too low.
     Cause: the zeros that made the shapes equal are averaged as if they were data.
-    Cure: gather the true sizes too, and trim.
+    Fix: gather the true sizes too, and trim.
     """
     losses = torch.ones(13).tensor_split(dist.get_world_size())[rank]
     padded = nn.functional.pad(losses, (0, 13 - len(losses)))
@@ -95,7 +95,7 @@ def padding_trimmed(rank: int) -> float:
 def gathered_out_of_order(rank: int) -> float:
     """Symptom: a perfect model scores as if it guessed.
     Cause: predictions come back rank by rank, and are compared with labels in dataset order.
-    Cure: gather the indices too, and sort by them.
+    Fix: gather the indices too, and sort by them.
     """
     labels = torch.arange(12)
     indices = torch.arange(rank, 12, dist.get_world_size())
@@ -114,7 +114,7 @@ def gathered_in_order(rank: int) -> float:
 def gather_drops_gradients(rank: int) -> object:
     """Symptom: a contrastive loss has gradients that shrink as ranks are added.
     Cause: only a rank's own part of the gather has a gradient, and DDP averages those parts.
-    Cure: a gather whose backward adds up the ranks' gradients.
+    Fix: use a gather whose backward adds up the ranks' gradients.
     """
     torch.manual_seed(0)
     model = DistributedDataParallel(nn.Linear(2, 2, bias=False))

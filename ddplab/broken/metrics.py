@@ -30,7 +30,7 @@ def _average_precision(scores: Tensor, labels: Tensor) -> Tensor:
 def one_shard_only(rank: int) -> Tensor:
     """Symptom: the logged average precision changes with the number of GPUs.
     Cause: each rank scores its own shard, and the log shows rank 0's.
-    Cure: a metric that sees all ranks' scores.
+    Fix: use a metric that sees all ranks' scores.
     """
     scores, labels = _shard(rank)
     return _average_precision(scores, labels)
@@ -38,8 +38,8 @@ def one_shard_only(rank: int) -> Tensor:
 
 def mean_of_shards(rank: int) -> Tensor:
     """Symptom: all ranks agree on an average precision that one process does not get.
-    Cause: it depends on the order of all scores, so it is no mean of per-rank values.
-    Cure: a metric that sees all ranks' scores.
+    Cause: this metric depends on the order of all scores, so it is not a mean over the ranks.
+    Fix: use a metric that sees all ranks' scores.
     """
     scores, labels = _shard(rank)
     value = _average_precision(scores, labels)
@@ -60,7 +60,7 @@ def over_all_shards(rank: int) -> Tensor:
 def padded_sampler(rank: int) -> object:
     """Symptom: accuracy is 2/6 where one process has 1/5.
     Cause: DistributedSampler evens out the shards by repeating samples.
-    Cure: a sampler that does not pad.
+    Fix: use a sampler that does not pad.
     """
     is_right = TensorDataset(torch.tensor([1.0, 0, 0, 0, 0]))
     accuracy = Mean()
@@ -80,8 +80,8 @@ def unpadded_sampler(rank: int) -> object:
 
 def keys_in_different_order(rank: int) -> dict[str, float]:
     """Symptom: the loss and the accuracy are blends of each other.
-    Cause: collectives pair up by order, and one rank filled its dict in another order.
-    Cure: reduce by name.
+    Cause: collectives are matched by order, and one rank filled its dict in a different order.
+    Fix: reduce by name.
     """
     logged = {"accuracy": 0.75, "loss": 3.0} if rank == 1 else {"loss": 3.0, "accuracy": 0.75}
     for name, value in logged.items():
@@ -101,7 +101,7 @@ def keys_by_name(rank: int) -> dict[str, float]:
 def state_in_a_buffer(rank: int) -> object:
     """Symptom: a running total inside the model is too low.
     Cause: before each forward(), DDP overwrites every rank's buffers with rank 0's.
-    Cure: keep the state out of the buffers.
+    Fix: keep the state out of the buffers.
     """
     layer = nn.Linear(1, 1)
     layer.register_buffer("total", torch.zeros(()))
@@ -126,8 +126,8 @@ def state_in_a_metric(rank: int) -> object:
 
 def total_reduced_in_every_batch(rank: int) -> float:
     """Symptom: a running total grows far too fast, and faster with more ranks.
-    Cause: all_reduce overwrites it with the ranks' sum, which the next call adds up again.
-    Cure: keep the total local, and reduce a copy when you want to log it.
+    Cause: all_reduce overwrites the total with the ranks' sum, which the next call adds up again.
+    Fix: keep the total local, and reduce a copy when you want to log it.
     """
     total = torch.zeros(())
     for batch in torch.ones(60)[rank :: dist.get_world_size()].tensor_split(3):
@@ -156,8 +156,8 @@ def _tensor_metric(function: Callable[..., float]) -> Callable[..., Tensor]:
 
 def decorated_metric(rank: int) -> float:
     """Symptom: "Can't pickle local object", when spawn sends the model to its ranks.
-    Cause: pickle stores a function by name, and a decorator's inner function has none to find.
-    Cure: make the metric an nn.Module.
+    Cause: pickle stores a function by name, and a decorator's inner function cannot be imported.
+    Fix: make the metric an nn.Module.
     """
     model = nn.Linear(1, 1)
     metric = _tensor_metric(lambda a, b: np.abs(a - b).mean())
@@ -176,8 +176,8 @@ def module_metric(rank: int) -> float:
 
 def numpy_result_on_the_cpu(rank: int) -> float:
     """Symptom: "No backend type associated with device type cpu".
-    Cause: a NumPy result became a CPU tensor, in a group that takes only CUDA tensors, as NCCL's.
-    Cure: move it to the GPU or, as here without one, give the group a backend for the CPU too.
+    Cause: a NumPy result became a CPU tensor, but this group, like NCCL, takes only CUDA tensors.
+    Fix: move the tensor to the GPU. With no GPU, as here, give the group a CPU backend too.
     """
     group = dist.new_group(backend="cuda:gloo")
     value = torch.tensor(np.mean([1.0, 2.0]))
@@ -196,7 +196,7 @@ def group_with_a_cpu_backend(rank: int) -> float:
 def state_left_on_the_cpu(rank: int) -> object:
     """Symptom: an error about tensors on two devices. "meta" stands in for a GPU here.
     Cause: `.to(device)` moves parameters, buffers and submodules, but no plain tensor attribute.
-    Cure: make the metric a submodule that follows the device.
+    Fix: make the metric a submodule that follows the device.
     """
     model = nn.Linear(2, 2)
     model.total = torch.zeros(2)

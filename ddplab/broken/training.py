@@ -33,8 +33,8 @@ def _micro_batches(rank: int) -> list[Tensor]:
 
 def mean_of_token_means(rank: int) -> object:
     """Symptom: the gradient changes with the number of GPUs and of accumulation steps.
-    Cause: each micro-batch's loss is a mean, so a token of a short one counts for more.
-    Cure: sum the losses, and divide by the tokens of all ranks and micro-batches.
+    Cause: each micro-batch's loss is a mean, so a token in a short micro-batch counts for more.
+    Fix: sum the losses, and divide by the tokens of all ranks and micro-batches.
     """
     model, micro_batches = DistributedDataParallel(nn.Linear(1, 1)), _micro_batches(rank)
     for tokens in micro_batches:
@@ -56,7 +56,7 @@ def mean_over_all_tokens(rank: int) -> object:
 def bad_batch_skipped_alone(rank: int) -> int:
     """Symptom: training hangs at the end of the epoch, long after a NaN loss.
     Cause: one rank skipped a backward(), so it is a collective behind from then on.
-    Cure: agree on it, and skip the step on every rank.
+    Fix: all_reduce whether the loss is NaN, and skip the step on every rank.
     """
     model, steps = DistributedDataParallel(nn.Linear(1, 1)), 0
     for batch in [1.0, torch.nan if rank == 0 else 1.0, 1.0]:
@@ -92,7 +92,7 @@ def _sharded_layer() -> Any:
 def layer_skipped_without_input(rank: int) -> object:
     """Symptom: a model of text and pictures hangs when some rank's batch has only text.
     Cause: the sharded picture encoder communicates, and that rank never runs it.
-    Cure: run it on every rank, forward and backward, on a stand-in if need be.
+    Fix: run the encoder on every rank, forward and backward, with a dummy input if need be.
     """
     encoder, loss = _sharded_layer(), torch.zeros((), requires_grad=True).clone()
     pictures = torch.ones(2, 2)[rank :: dist.get_world_size()]
@@ -118,7 +118,7 @@ def layer_run_on_every_rank(rank: int) -> object:
 def fsdp_evaluated_on_rank_zero(rank: int) -> None:
     """Symptom: validation on rank 0, which worked with DDP's `model.module`, hangs with FSDP.
     Cause: rank 0 holds only a shard of the weights, so forward() is a collective.
-    Cure: run the model on every rank, and use the result on rank 0.
+    Fix: run the model on every rank, and use the result on rank 0.
     """
     model = _sharded_layer()
     with torch.no_grad():
@@ -147,7 +147,7 @@ def _shared_folder() -> Iterator[str]:
 def resumed_from_rank_zero(rank: int) -> bool:
     """Symptom: resuming changes the result, and all ranks then get the same dropout masks.
     Cause: the checkpoint holds only rank 0's random state, and every rank restores that.
-    Cure: save and restore each rank's own state.
+    Fix: save and restore each rank's own state.
     """
     model = DistributedDataParallel(nn.Sequential(nn.Linear(1, 64), nn.Dropout()))
     torch.manual_seed(rank)
@@ -175,7 +175,7 @@ def resumed_rank_by_rank(rank: int) -> bool:
 def split_seeded_by_rank(rank: int) -> int:
     """Symptom: validation scores are better on several GPUs than on one.
     Cause: each rank splits the data with its own seed, and trains on what another holds out.
-    Cure: split with a seed that all ranks share.
+    Fix: split with a seed that all ranks share.
     """
     generator = torch.Generator().manual_seed(42 + rank)
     train, valid = torch.randperm(100, generator=generator).split([80, 20])

@@ -25,9 +25,9 @@ COLLECTIVES = {
     "all_reduce": "everyone gets the sum",
     "gather": "rank 0 gets everyone's tensor",
     "all_gather": "everyone gets everyone's tensor",
-    "scatter": "rank 0 deals a piece to each",
+    "scatter": "rank 0 sends a piece to each rank",
     "reduce_scatter": "each gets one piece of the sum",
-    "all_to_all": "each deals a piece to each",
+    "all_to_all": "each rank sends a piece to each rank",
     "barrier": "no data moves, but all have waited",
 }
 
@@ -96,7 +96,10 @@ def ddp_step_figure(bucket_cap_mb: float = 4) -> Picture:
 def waits_figure(run: Run) -> Picture:
     """Who waits for whom, in a run whose ranks wait in a cycle."""
     if not (finding := wait_cycle.finding_with_cycle(report_of(run))):
-        raise ValueError("No cycle was found in this run. `run.timeline()` shows where it stands.")
+        raise ValueError(
+            "No deadlock cycle was found in this run. `run.timeline()` shows what each rank was "
+            "doing."
+        )
     return wait_cycle.draw(report_of(run), finding)
 
 

@@ -116,8 +116,8 @@ def _verdict(run: Run, reference: Run) -> tuple[str, bool | None]:
     if difference:
         return f"It differs: on {ranks}, the {difference}.", False
     if run.findings:
-        return "It has the result of one process, but see its report.", False
-    return "It has the result of one process.", True
+        return "It gives the same result as one process, but its report has a finding.", False
+    return "It gives the same result as one process.", True
 
 
 def _remark(yours: Run, fix: Run) -> str:
@@ -126,6 +126,6 @@ def _remark(yours: Run, fix: Run) -> str:
     if not difference:
         return ""
     return (
-        f"Even on one process, your code is not the fix: its {difference}. Either the mistake "
-        "needs no second rank, or your code computes something else."
+        f"Even on one process, your code differs from the fix: its {difference}. Either the "
+        "mistake shows without a second rank, or your code computes something else."
     )

@@ -68,5 +68,5 @@ class _Prediction(w.VBox):  # type: ignore[misc]
         verdict, colour = ("No.", ALARM) if why_not else ("Yes.", FINE)
         explanation = f'<div><b style="color: {colour}">{verdict}</b> {why_not}</div>'
         self._reply.value = _FOLD.format(
-            "Committed. Run on, and then see if you were right.", explanation
+            "Committed. Run the next cells, and then see if you were right.", explanation
         )

@@ -128,7 +128,10 @@ def reduce_dict(
         for name, value in values.items():
             weight = _number(weights[name] if isinstance(weights, Mapping) else weights)
             if not 0 <= weight < math.inf:
-                raise ValueError(f"the weight of {name!r} is {weight}, not a number from 0 up.")
+                raise ValueError(
+                    f"the weight of {name!r} is {weight}, but it must be a finite number that is "
+                    "not negative."
+                )
             mine[name] = (_number(value) * weight if weight else 0.0, weight)
         shared.mine = mine
 
@@ -139,7 +142,9 @@ def reduce_dict(
             before = sums.get(name, (0.0, 0.0))
             sums[name] = before[0] + total, before[1] + weight
     if empty := [name for name, (_, weight) in sums.items() if not weight]:
-        warnings.warn(f"No rank has any weight for {empty}, so the mean is NaN.", stacklevel=2)
+        warnings.warn(
+            f"The total weight for {empty} is zero on all ranks, so the mean is NaN.", stacklevel=2
+        )
     return {name: total / weight if weight else math.nan for name, (total, weight) in sums.items()}
 
 

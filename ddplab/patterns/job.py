@@ -246,7 +246,7 @@ def _wanted(live: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
     if new := live.keys() - saved.keys():
         raise ValueError(f"{sorted(new)} were not saved. The saved parts are {sorted(saved)}.")
     if changed := [name for name in live if live[name].keys() != saved[name].keys()]:
-        raise ValueError(f"{changed} were another kind of thing when they were saved.")
+        raise ValueError(f"{changed} had a different type when they were saved.")
     if forgotten := [name for name in saved.keys() - live.keys() if "value" not in saved[name]]:
         warnings.warn(f"{sorted(forgotten)} were saved, but are not resumed.", stacklevel=4)
     return {name: state for name, state in saved.items() if name not in forgotten}

@@ -41,7 +41,9 @@ def token_weight(counts: float | Tensor | Iterable[float | Tensor], group: Group
         )
         numbers = [torch.as_tensor(count, dtype=torch.float64).sum().item() for count in each]
         if not all(0 <= number < math.inf for number in numbers):
-            raise ValueError(f"counts of tokens must be finite and not negative, unlike {numbers}.")
+            raise ValueError(
+                f"counts of tokens must be finite and not negative, but they are {numbers}."
+            )
         shared.mine = sum(numbers)
     if not (tokens := sum(shared.by_rank)):
         warnings.warn("No rank has a token in this step, so its gradient is zero.", stacklevel=2)
@@ -59,7 +61,10 @@ def should_skip(data: Any, group: Group = None) -> bool:
     world = World(group)
     is_bad = votes(lambda: data is None or not _is_finite(data), world)
     if ranks := [rank for rank, vote in zip(world.ranks, is_bad, strict=True) if vote]:
-        warnings.warn(f"All ranks skip, for None, NaN or infinity on ranks {ranks}.", stacklevel=2)
+        warnings.warn(
+            f"All ranks skip this step, because of None, NaN or infinity on ranks {ranks}.",
+            stacklevel=2,
+        )
     return bool(ranks)
 
 

@@ -106,7 +106,7 @@ def test_a_lesson_that_was_touched_is_kept(touch, copy, newer_course):
     touch(copy / LESSON)
     mine = (copy / LESSON).read_bytes()
     for _ in range(2):
-        assert f"updated 0, kept 1 of yours.\n{LESSON} has a newer version" in run_lab(copy)
+        assert f"updated 0, kept 1 of yours.\nThere is a newer version of {LESSON}" in run_lab(copy)
         assert (copy / LESSON).read_bytes() == mine
 
 

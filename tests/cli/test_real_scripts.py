@@ -54,7 +54,7 @@ def test_a_gpu_script_is_rehearsed_and_its_bug_is_found(run):
             dist.all_reduce(torch.ones(1, device=local))
     """
     done, findings = run(source, "--cpu")
-    assert "Rehearsing on the CPU" in done.stderr
+    assert "the GPUs are simulated" in done.stderr
     assert [finding["kind"] for finding in findings] == ["only-some-ranks"], done.stderr
     assert blamed(findings[0]).startswith("dist.all_reduce")
 
@@ -166,7 +166,9 @@ def test_record_follows_a_script_that_starts_ranks(tmp_path, start):
     done = python(*command, cwd=tmp_path, env=os.environ | {"TMPDIR": str(tmp_path)})
     assert "no rank was recorded" not in done.stderr
     recorded = ddplab.explain(tmp_path / "out")
-    assert recorded.findings[0].message.startswith("rank 0 raised ZeroDivisionError (line 6)")
+    assert recorded.findings[0].message.startswith(
+        "rank 0 raised ZeroDivisionError (line 6 of train.py)"
+    )
 
 
 def test_record_warns_if_no_rank_was_recorded(tmp_path):

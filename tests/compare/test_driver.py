@@ -6,7 +6,7 @@ from tests.compare.jobs import Job, compare, network
 from tests.compare.test_training import Centring, centred_by_shard
 
 FIRST, AGAIN = "Running one process.", "Running one process again, to test a difference."
-ONE_SEED = "Running the ranks again, all with one seed."
+ONE_SEED = "Running the ranks again, all with the same seed."
 JOBS = {
     "a correct job": (Job(epochs=1, evaluate=lambda model: 0.5), None, [FIRST]),
     "data that depends on the world size": (

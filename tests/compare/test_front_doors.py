@@ -87,7 +87,7 @@ def test_a_saved_comparison_keeps_its_verdict_and_picture(tmp_path):
     loaded = ddplab.load(tmp_path / "run.json")
     assert (loaded.comparison, loaded.findings) == ("differs", run.findings)
     figure = loaded.comparison_figure()
-    assert figure.get_suptitle() == "The runs part at step 1, where the gradients differ"
+    assert figure.get_suptitle() == "The runs diverge at step 1, where the gradients differ"
     ours, theirs = (line.get_ydata() for line in figure.axes[0].lines[:2])
     assert len(ours) == 12 and list(ours) == pytest.approx([2 * norm for norm in theirs], rel=1e-4)
 

@@ -109,7 +109,7 @@ def test_a_returned_number_comes_with_its_path_and_line():
 
 def test_a_result_that_one_process_does_not_repeat_is_no_agreement():
     run, text = compare(lambda rank: time.time_ns() % 1_000_003 / 7)
-    assert run.comparison == "inconclusive" and "does not repeat" in text, text
+    assert run.comparison == "inconclusive" and "the one-process run is repeated" in text, text
 
 
 @pytest.mark.parametrize("form", ["returned", "{:.0f}", "{}"])

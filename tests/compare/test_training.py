@@ -87,7 +87,7 @@ CORRECT = {
     "clipping": (Job(before_step=clip(lambda: 0.1)), ""),
     "a rate that goes with the batch": (
         Job(optimizer=lambda parameters: torch.optim.SGD(parameters, 0.01 * world())),
-        "learning rate, 3 times its own",
+        "learning rate, which is 3 times",
     ),
     "FSDP": (Job(wrap=jobs.fully_sharded, before_step=clip(lambda: 0.1)), "starting weights"),
     "ZeRO": (Job(optimizer=zero), ""),
@@ -151,7 +151,12 @@ def reinitialised(model):
 
 
 FAULTY = {
-    "a summed loss": (Job(loss=jobs.summed), "gradient", 1, "exactly half of that on one process"),
+    "a summed loss": (
+        Job(loss=jobs.summed),
+        "gradient",
+        1,
+        "exactly half of the gradient on one process",
+    ),
     "a summed loss under FSDP": (
         Job(loss=jobs.summed, wrap=jobs.fully_sharded),
         *("gradient", 1, "exactly half"),
@@ -189,7 +194,7 @@ FAULTY = {
     "lost optimizer state": (Job(after_epoch=lose_the_state_on_ranks), "update", 7, "state"),
     "weights that were not loaded": (
         Job(wrap=lambda m: DDP(m) if world() > 1 else m, after_epoch=load_with_the_wrong_prefix),
-        *("update", 7, "had other values"),
+        *("update", 7, "had different values"),
     ),
     "each rank its own model": (
         unevaluated(wrap=lambda m: m, loader=lambda: [data(4, n).tensors for n in range(3)]),
@@ -234,12 +239,12 @@ def fails_alone():
 
 UNCLEAR = {
     "Random augmentation": Job(loader=lambda: sharded(Augmented(*data().tensors))),
-    "random numbers other than dropout's": Job(
+    "random numbers, other than for dropout": Job(
         loss=lambda model, x, y: F.cross_entropy(model(x) + torch.randn(len(x), 3), y)
     ),
-    "can enlarge only a DataLoader's batch": Job(loader=lambda: jobs.by_hand(6 * world())),
-    "is divided by 4, which did not grow": Job(loss=lambda *given: jobs.summed(*given) / 4),
-    "other samples of the same data": Job(loader=own_order),
+    "only if it comes from a DataLoader": Job(loader=lambda: jobs.by_hand(6 * world())),
+    "is divided by 4. ddplab gave": Job(loss=lambda *given: jobs.summed(*given) / 4),
+    "different samples from the same data": Job(loader=own_order),
     "does not finish on one process: rank 0 raised AssertionError": Job(model=fails_alone),
     "no optimizer stepped, and the job printed or returned no result": lambda rank: None,
 }
@@ -264,7 +269,7 @@ def test_frozen_batchnorm_shows_what_is_behind_it():
 def test_data_drawn_without_a_seed_is_compared_with_one():
     job = Job(loader=lambda: sharded(TensorDataset(torch.randn(48, 6), torch.randint(3, (48,)))))
     run, text = compare(job)
-    assert run.comparison == "agrees" and "gave them all one seed" in text, text
+    assert run.comparison == "agrees" and "gave all ranks the same seed" in text, text
 
 
 class Centring(nn.Module):

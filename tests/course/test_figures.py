@@ -76,7 +76,10 @@ def test_small_buckets_set_off_during_backward_and_a_large_one_after_it():
         (lambda: course.ring_figure(1, way="tree", view="grid"), "view must be in"),
         (lambda: course.cards_figure("gather", 5), "world_size must be in"),
         (lambda: course.ddp_step_figure(0), "must be above 0"),
-        (lambda: course.waits_figure(course.play("gather_on_rank_zero")), "No cycle was found"),
+        (
+            lambda: course.waits_figure(course.play("gather_on_rank_zero")),
+            "No deadlock cycle was found",
+        ),
     ],
 )
 def test_a_bad_setting_is_named(draw, said):

@@ -47,7 +47,7 @@ def written(name, signature, body):
         ("my_shard", "length", "return (i for i in range(length))", "is a generator, not [0]"),
         ("global_mean", "", "return 0", "Does it have the parameters"),
         ("global_mean", "losses", "import os\nos._exit(3)", "exited with status 3"),
-        ("global_mean", "losses", "raise SystemExit", "left its process"),
+        ("global_mean", "losses", "raise SystemExit", "exited its process"),
         ("global_mean", "losses", "return torch.ones(1, device='meta')", "Not yet"),
     ],
 )
@@ -66,7 +66,7 @@ def test_a_shortcut_fails(name, signature, body, said):
             "part",
             "which of the values in your result did no rank have",
         ),
-        ("stop_together", "if stop:", "if stop == 1:", "only if exactly one is"),
+        ("stop_together", "if stop:", "if stop == 1:", "only if exactly one of them is"),
         ("stop_together", "< 0.5", "<= 0.5", "Is it below 0.5?"),
         ("stop_together", "enumerate(losses, 1)", "enumerate(losses)", "count the epochs"),
         ("the_best_rank", "-torch.inf", "0.0", "no rank has a score as high"),
@@ -86,7 +86,7 @@ def test_a_shortcut_fails(name, signature, body, said):
             "too small by a factor",
         ),
         ("average_gradients", "dist.get_world_size()", "2", "fewer than 3 ranks"),
-        ("ring_sum", "tensor = incoming", "tensor = total.clone()", "passing on the running total"),
+        ("ring_sum", "tensor = incoming", "tensor = total.clone()", "pass on the running total"),
         (
             "mae_module",
             "dist.all_reduce(sums)",
@@ -177,7 +177,7 @@ def test_an_answer_that_works_only_once_fails():
         "    return", "    seen.append(rank)\n    rank = seen[0]\n    return"
     )
     result = verdict("locate", source)
-    assert not result and "by itself, this one passed" in result.message
+    assert not result and "by itself, it passed" in result.message
 
 
 def test_an_unreached_stub_does_not_count_and_a_reached_one_does():

@@ -106,7 +106,7 @@ def test_a_wrong_number_stands_beside_the_true_one_until_it_is_mended():
     mistake = "DistributedSampler[int](is_right, shuffle=False)"
     playground.code.value = playground.code.value.replace(mistake, "EvalSampler(is_right)")
     assert playground.result.value == ""
-    assert playground.run().count("It has the result of one process.") == 2
+    assert playground.run().count("It gives the same result as one process.") == 2
 
 
 def test_edits_survive_a_look_at_another_mistake_and_can_be_undone():
@@ -126,7 +126,10 @@ def test_edits_survive_a_look_at_another_mistake_and_can_be_undone():
         ("def padded_sampler(rank:", "SyntaxError"),
         ("def other(rank): pass", "must define padded_sampler(rank)"),
         ("raise KeyboardInterrupt", "Interrupted."),
-        ("def padded_sampler(rank): return '<u>'", "Even on one process, your code is not the fix"),
+        (
+            "def padded_sampler(rank): return '<u>'",
+            "Even on one process, your code differs from the fix",
+        ),
         ("def padded_sampler(rank): pass", "No result was compared"),
     ],
 )

@@ -50,8 +50,8 @@ def test_the_branch_its_step_and_its_excerpt():
         "loss.backward()": ["here", ""],
         "dist.barrier()": ["", "later"],
     }
-    assert "they part here" in str(run) and "they part here" in as_html(run)
-    assert "all_reduce the flag" in finding.fix
+    assert "ranks diverge here" in str(run) and "ranks diverge here" in as_html(run)
+    assert "all_reduce the condition" in finding.fix
 
 
 def test_the_source_stays_text_in_a_page():
@@ -81,7 +81,7 @@ def test_a_stack_is_shown_up_to_the_frame_that_diverged():
 def test_counts_are_measured():
     run = ddplab.launch(broken.get("streams_of_different_lengths"), 8, check=False)
     assert "pass 2 of the loop" in run.findings[0].message
-    assert run.findings[0].message.endswith("left it after 1.")
+    assert run.findings[0].message.endswith("left the loop after pass 1.")
 
 
 def test_an_exception_that_skips_a_call():
@@ -222,7 +222,9 @@ def short_circuits(rank):
 @pytest.mark.parametrize("guarded", [returns_early, short_circuits])
 def test_a_call_that_is_under_no_if_is_not_told_to_leave_one(guarded):
     finding = first_finding(lambda rank: (guarded(rank), dist.barrier()))
-    assert finding.fix.endswith(f"whichever way it goes on line {line_of(guarded, '= 0')}.")
+    assert finding.fix.endswith(
+        f"whichever path it takes on line {line_of(guarded, '= 0')} of test_divergence.py."
+    )
 
 
 def test_a_librarys_reduction_is_not_told_to_join():
@@ -265,7 +267,7 @@ def test_an_idle_thread_hides_the_proof_but_not_the_line():
 
     run = ddplab.launch(program, timeout=2, check=False)
     assert (run.status, run.findings[0].parted.line) == ("timeout", line_of(program, "if rank"))
-    assert "Another thread is alive" in run.findings[1].why
+    assert "Another thread is still running" in run.findings[1].why
 
 
 def test_what_another_thread_goes_on_doing_does_not_excuse_a_call():
@@ -312,4 +314,6 @@ def test_a_rank_that_waits_for_a_handle_is_not_said_to_be_on_the_line_of_its_cal
     run = ddplab.launch(program, check=False)
     marks = {quoted.line: quoted.marks for quoted in run.findings[0].excerpt.lines}
     assert marks[line_of(program, "async_op")] == ["awaited", ""]
-    assert "waits for the call that it started there" in str(run) and "there now" not in str(run)
+    assert "waits for the call that it started on the line" in str(
+        run
+    ) and "on the line now" not in str(run)

@@ -113,4 +113,4 @@ def test_a_collective_of_ones_own_under_join_is_what_has_to_move():
                 dist.all_reduce(torch.ones(1))
 
     fixes = [finding.fix for finding in ddplab.launch(job, 3, check=False).findings]
-    assert "`join()` answers only DDP's calls. Take the all_reduce" in fixes[0]
+    assert "`join()` stands in only for DDP's own collectives. Take the all_reduce" in fixes[0]

@@ -65,7 +65,7 @@ def test_a_loop_that_some_ranks_leave_early_is_blamed(program, seed, op, rounds,
     insert(data, program, [[step] * (rounds + (rank in longer)) for rank in range(program.size)])
     status, (finding, *_) = diagnose(simulate(program, seed))
     assert (status, finding.kind) == ("hung", "uneven-steps")
-    assert f"made the {op} (line {FAULT}) " in finding.message
+    assert f"made the {op} (line {FAULT} of model.py) " in finding.message
 
 
 @many

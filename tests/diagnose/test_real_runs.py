@@ -58,4 +58,4 @@ def test_a_cycle_that_a_living_thread_could_break_is_not_called_hung():
         faulty.dist.recv(faulty.one(), 1 - rank)
 
     run = ddplab.launch(program, timeout=1, check=False)
-    assert run.status == "timeout" and "Another thread is alive" in run.findings[0].why
+    assert run.status == "timeout" and "Another thread is still running" in run.findings[0].why

@@ -11,7 +11,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import ddplab
-from ddplab._diagnose.rules import KINDS
+from ddplab._diagnose.rules import KINDS, LESSONS, lesson_about
+from ddplab._logs.known_errors import KNOWN_ERRORS
 from tests.helpers import as_html
 
 ROOT = Path(__file__).parents[2]
@@ -42,12 +43,14 @@ def train(rank, steps, delay=0.0, optimizers=1):
         (
             lambda rank: train(rank, 40),
             2,
-            "2 ranks, 45 collectives, 1 DDP model, 40 steps; replicas compared at 21 of them",
+            "2 ranks, 45 collectives, 1 DDP model, 40 steps; the ranks' weights were compared at "
+            "21 of those steps",
         ),
         (
             lambda rank: train(rank, 5, optimizers=2),
             2,
-            "2 ranks, 10 collectives, 1 DDP model, 5 steps; replicas compared at 5 of them",
+            "2 ranks, 10 collectives, 1 DDP model, 5 steps; the ranks' weights were compared at "
+            "5 of those steps",
         ),
     ],
 )
@@ -62,7 +65,9 @@ def test_a_straggler_is_a_note_and_no_finding():
     run.assert_clean()
     (note,) = run.notes
     # In the second step, the wait falls on DDP's broadcast of its buckets' order.
-    assert re.match(r"rank 1 came last to (9|10) of 10 all_reduces; the others waited \d", note)
+    assert re.match(
+        r"rank 1 was the last to reach (9|10) of 10 all_reduces. The other ranks waited \d", note
+    )
     assert all(f"in {what} (others" in note for what in ("data loading", "forward", "backward"))
     fast, slow = (state.busy for state in run._report.trace.ranks)
     assert slow["data loading"] >= 5 > fast["data loading"] + fast["backward"]
@@ -90,11 +95,42 @@ def test_replicas_are_lined_up_whatever_a_rank_does_between_two_optimizers():
                     dist.barrier(alone)
 
     run = ddplab.launch(program)
-    assert run.findings == [] and run.checked.endswith("compared at 3 of them")
+    assert run.findings == [] and run.checked.endswith("compared at 3 of those steps")
 
 
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
-def test_each_kind_has_its_rule_and_its_lesson(kind):
+def test_each_kind_has_its_rule(kind):
     if kind.name not in ("known-error", "differs-from-one-process"):  # One trace cannot show these.
         assert kind.rule.__name__ == kind.name.replace("-", "_")
-    assert list(ROOT.glob(f"notebooks/{kind.lesson}_*.ipynb"))
+
+
+def test_each_recommended_lesson_exists():
+    lessons = {lesson for lesson, _ in LESSONS.values()} | {e.lesson for e in KNOWN_ERRORS}
+    assert LESSONS.keys() <= KINDS.keys()
+    assert all(list(ROOT.glob(f"notebooks/{lesson}_*.ipynb")) for lesson in lessons - {""})
+
+
+@pytest.mark.parametrize(
+    ("program", "lesson"),
+    [
+        (lambda rank: rank or dist.barrier(), "04"),
+        (lambda rank: rank or dist.send(torch.ones(1), 1), ""),
+        (lambda rank: dist.recv(torch.ones(1), 1 - rank), "01b"),
+        (lambda rank: dist.broadcast(torch.ones(1), src=1 - rank), ""),
+        (lambda rank: __import__("a_missing_package"), ""),
+    ],
+)
+def test_a_lesson_is_recommended_only_if_it_is_about_the_problem(program, lesson):
+    assert lesson_about(ddplab.launch(program).findings[0]) == lesson
+
+
+def test_a_report_names_the_file_and_says_how_steps_are_counted():
+    def program(rank):
+        for step in range(3):
+            if rank == 0 or step != 1:
+                dist.all_reduce(torch.ones(1))
+
+    report = str(ddplab.launch(program))
+    assert re.search(r"in pass 2 of the loop on line \d+ of test_summary.py", report), report
+    assert re.search(r"the branch on line \d+ of test_summary.py", report), report
+    assert "are counted from 1" in report

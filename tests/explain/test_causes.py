@@ -33,11 +33,11 @@ MESSAGES = {  # each with a phrase that its explanation must contain
     "Duplicate GPU detected : rank 0 and rank 1 both on CUDA device 1000": "set_device",
     "RuntimeError: CUDA error: invalid device ordinal": "LOCAL_RANK",
     "train.py: error: unrecognized arguments: --local-rank=1": "--local_rank",
-    "train.py: error: unrecognized arguments: --nproc 2": "command line",
+    "train.py: error: unrecognized arguments: --nproc 2": "command-line",
     "RuntimeError: Expected to have finished reduction in the prior iteration": "find_unused",
     "RuntimeError: Expected to mark a variable ready only once. This": "use_reentrant=False",
     f"RuntimeError: {DDP} inconsistent 6 params.": "they differ",
-    f"RuntimeError: {DDP} inconsistent 0 params.": "need not differ",
+    f"RuntimeError: {DDP} inconsistent 0 params.": "may not differ",
     "RuntimeError: Detected mismatch between collectives on ranks.": "same shapes",
     "what():  [enforce fail at pair.cc:456] op.preamble.length <= op.nbytes. 12 vs 8": "pad",
     "[enforce fail at uv/pair.cc:253] op.nread == op.preamble.nbytes.": "pad",
@@ -66,11 +66,11 @@ MESSAGES = {  # each with a phrase that its explanation must contain
     "multiprocessing.api.SignalException: Process 7 got signal: 1": "tmux",
     "Received 15 death signal, shutting down workers": "scheduler",
     "KeyboardInterrupt": "Ctrl-C",
-    "Fatal Python error: Segmentation fault": "Native code",
+    "Fatal Python error: Segmentation fault": "Compiled code",
     "ncclUnhandledCudaError: Call to CUDA function failed.": "NCCL_DEBUG",
     "ncclSystemError: System call (e.g. socket, malloc) failed": "system call",
-    "ncclInternalError: Internal check failed.": "own checks",
-    "ncclInvalidUsage: This usually reflects invalid usage of NCCL library.": "GPU of its own",
+    "ncclInternalError: Internal check failed.": "internal checks",
+    "ncclInvalidUsage: This usually reflects invalid usage of NCCL library.": "its own GPU",
     "ncclRemoteError: A call failed possibly due to a network error": "network",
     "RuntimeError: CUDA error: unspecified launch failure": "CUDA_LAUNCH_BLOCKING",
     f"torch.distributed.DistBackendError: {NO_ID}wait timeout after 600000ms": "rank 0 did not",
@@ -92,12 +92,12 @@ MESSAGES = {  # each with a phrase that its explanation must contain
     "RuntimeError: Gloo connectFullMesh failed with [pair.cc:144] no error": "GLOO_SOCKET_IFNAME",
     CLOSED: "had gone",
     "torch.distributed.DistNetworkError: Failed to recv, got 0 bytes.": "store closed",
-    "RuntimeError: NCCL communicator was aborted on rank 3.": "came earlier",
+    "RuntimeError: NCCL communicator was aborted on rank 3.": "an earlier timeout",
     "The server socket has failed to bind (errno: 98 - Address already in use).": "harmless",
     "torch.distributed.elastic.multiprocessing.errors.ChildFailedError: ": "torchrun's own",
 }
 KEY_ERROR = traceback("KeyError: 'boxes'")
-RAISED = "rank 1 raised KeyError (train.py, line 88): 'boxes'"
+RAISED = "rank 1 raised KeyError (line 88 of train.py): 'boxes'"
 UNMARKED = traceback("KeyError: 'boxes'", "")
 TRAINING = "step 7 loss 0.25\n" * 9
 CHAINED = "\n[rank1]: During handling of the above exception, another exception occurred:\n\n"
@@ -131,7 +131,7 @@ def test_a_cause_comes_first_in_whatever_order_the_logs_are_joined(cause, said):
         run = ddplab.explain(text="".join(parts))
         assert run.status == "failed" and said in run.findings[0].message
         assert [finding.why for finding in run.findings[1:]] == [
-            "This can follow from the first error."
+            "This may be a consequence of the first error."
         ] * 2
 
 
@@ -170,7 +170,7 @@ def test_tracebacks_that_cannot_be_told_apart_give_no_line():
         return "".join(map("".join, zip(UNMARKED.splitlines(True), other, strict=True)))
 
     assert first(mixed(7)).message == "a process raised KeyError: 'boxes'"
-    assert first(mixed(88)).message == "a process raised KeyError (train.py, line 88): 'boxes'"
+    assert first(mixed(88)).message == "a process raised KeyError (line 88 of train.py): 'boxes'"
 
 
 @pytest.mark.parametrize(
@@ -180,7 +180,7 @@ def test_spawn_passes_on_its_childs_error(relay):
     log = traceback(f"{relay}: \n\n-- Process 2 terminated with the following error:", "", 3)
     (finding,) = ddplab.explain(text=log + UNMARKED).findings
     assert finding.message.startswith(
-        'the process marked "Process 2" raised KeyError (train.py, line 88)'
+        'the process marked "Process 2" raised KeyError (line 88 of train.py)'
     )
 
 
@@ -317,7 +317,7 @@ def test_a_job_that_is_all_library_gets_its_innermost_line():
         f'File "{TORCH}/../serving/model.py", line 4, in f\nFile "{TORCH}/nn/a.py", line 9, in g'
     )
     log = frames.replace("torch/../", "") + "\nValueError: no"
-    assert first(log).message == "a process raised ValueError (model.py, line 4): no"
+    assert first(log).message == "a process raised ValueError (line 4 of model.py): no"
 
 
 @pytest.mark.parametrize(

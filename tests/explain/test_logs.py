@@ -79,7 +79,7 @@ def test_what_the_watchdog_tells(log, said):
 
 def test_the_failed_collectives_stack_names_the_line():
     (finding,) = ddplab.explain(text=both(0, size=1) + stack(0, "barrier")).findings
-    assert finding.message == "rank 0 timed out in barrier, call 88 (score.py, line 57)."
+    assert finding.message == "rank 0 timed out in barrier, call 88 (line 57 of score.py)."
     assert [frame.line for frame in finding.sites[0].stack] == [57, 190]
     assert "cannot tell" not in finding.why
 

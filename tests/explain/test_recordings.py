@@ -187,7 +187,7 @@ def test_a_kind_can_be_ignored(tmp_path):
     record(tmp_path, source, ranks=2)
     out = str(tmp_path / "out")
     (finding,) = ddplab.explain(out).findings
-    assert "nothing was averaged" in finding.why
+    assert "were not averaged" in finding.why
     results = [
         CliRunner().invoke(main, ["explain", out, "--ignore", kind])
         for kind in ("same-data", finding.kind, "drift")

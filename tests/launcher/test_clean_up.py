@@ -129,7 +129,7 @@ def test_an_agent_that_is_ended_alone_takes_all_along(sleeper, scratch, fresh, n
     run = in_background(ddplab.launch, sleeper.function(), 1, fresh=fresh)
     sleeper.wait()
     sleeper.agent.send_signal(number)
-    with pytest.raises(RuntimeError, match="keeps the ranks was killed"):
+    with pytest.raises(RuntimeError, match="helper process was killed"):
         run.result(120)
     assert sleeper.survivors() == [] and leftovers(scratch) == []
 

@@ -29,17 +29,21 @@ def test_a_kill_comes_before_its_call_and_is_not_taken_for_lack_of_memory(no_gho
     run = ddplab.launch(three_calls, 3, faults=[Kill(1, at=2)], check=False)
     (finding,) = run.findings
     line = line_of(three_calls, "all_reduce")
-    assert finding.message == f"rank 1 was killed by SIGKILL (line {line}), by an injected fault."
+    assert (
+        finding.message
+        == f"rank 1 was killed by SIGKILL (line {line} of test_faults.py), by an injected fault."
+    )
     assert "memory" not in finding.fix and len(run._report.trace.ranks[1].ids) == 1
     assert run.notes == [
-        f"the kill of rank 1 was injected before its call 2, all_reduce (line {line})."
+        f"the kill of rank 1 was injected before its call 2, all_reduce (line {line} of "
+        "test_faults.py)."
     ]
     run.save(tmp_path / "run.json")
     assert str(ddplab.load(tmp_path / "run.json")) == str(run)
 
 
 @pytest.mark.parametrize("calls", [0, 1])
-def test_losing_the_store_with_its_rank_is_fallout(calls):
+def test_losing_the_store_with_its_rank_has_secondary_error(calls):
     """As when rank 0 dies while a peer is still starting."""
 
     def program(rank):
@@ -126,7 +130,7 @@ def test_a_script_counts_calls_as_a_function_does(tmp_path):
     done = python("-m", "ddplab", "run", "-n", 2, *options, script, cwd=tmp_path)
     report = json.loads((tmp_path / "out.json").read_text())
     assert done.returncode == 1 and len(report["notes"]) == 3
-    assert report["findings"][0]["message"].endswith("(line 4), by an injected fault.")
+    assert report["findings"][0]["message"].endswith("(line 4 of job.py), by an injected fault.")
 
 
 @pytest.mark.parametrize(

@@ -92,5 +92,5 @@ def test_a_killed_agent_is_named_and_takes_its_ranks_along(launch):
         os.kill(os.getppid(), signal.SIGKILL)
         threading.Event().wait()
 
-    with pytest.raises(RuntimeError, match="keeps the ranks was killed"):
+    with pytest.raises(RuntimeError, match="helper process was killed"):
         launch(program, 1)

@@ -12,15 +12,15 @@ def test_ranks_that_sleep_and_write_nothing_are_still_at_once():
 
 
 def test_a_rank_that_is_woken_after_it_was_seen_asleep_is_not_still():
-    stillness = seeing([5, None], [None, 7])
-    assert not any(stillness.holds({0, 1}) for _ in range(9))
+    quiescence = seeing([5, None], [None, 7])
+    assert not any(quiescence.holds({0, 1}) for _ in range(9))
 
 
 def test_ranks_are_not_still_while_they_send_between_our_looks():
-    stillness = seeing([1, 2, 3, 4], [7])
-    assert [stillness.holds({0, 1}) for _ in range(3)] == [False, False, True]
+    quiescence = seeing([1, 2, 3, 4], [7])
+    assert [quiescence.holds({0, 1}) for _ in range(3)] == [False, False, True]
 
 
 def test_ranks_that_wake_in_turns_and_send_nothing_are_still():
-    stillness = seeing([5, None, 5], [None, 7, None, None, 7])
-    assert any(stillness.holds({0, 1}) for _ in range(9))
+    quiescence = seeing([5, None, 5], [None, 7, None, None, 7])
+    assert any(quiescence.holds({0, 1}) for _ in range(9))

@@ -122,6 +122,9 @@ def test_a_cell_is_compared_with_one_process(kernel):
     shown = kernel.run(
         "%%ranks 2 --compare --as compared\ntorch.arange(4.0)[rank::world_size].mean()"
     )
-    assert "Differs: on 2 ranks, the result is 1, not 1.5 as on one (line 2)" in shown["text/plain"]
+    assert (
+        "Differs: on 2 ranks, the result is 1, not 1.5 as on one process (line 2)"
+        in shown["text/plain"]
+    )
     assert "Comparing: the job runs on 2 ranks" in shown["stream"]
     assert kernel.value("compared.comparison") == "'differs'"

@@ -69,7 +69,7 @@ def show(program):
         print(f"{number:4}  {text}".rstrip())
     print(f"\nWorld size {program.size}.")
     if program.sort:
-        print(f"The ranks part at line {program.line} ({program.sort}).")
+        print(f"The ranks diverge at line {program.line} ({program.sort}).")
 
 
 def main():

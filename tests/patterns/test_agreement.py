@@ -90,7 +90,7 @@ def test_an_error_of_the_system_keeps_its_type_on_every_rank(kind):
 def test_reduce_dict_goes_by_name_and_weight():
     def program(rank):
         values = [{"a": 1, "b": torch.tensor(10.0)}, {"b": 20, "c": 5, "a": 4}, {"a": math.nan}]
-        with pytest.warns(UserWarning, match="No rank has any weight"):
+        with pytest.warns(UserWarning, match="is zero on all ranks"):
             assert math.isnan(p.reduce_dict({"x": 1}, 0)["x"])
         return p.reduce_dict(values[rank], [1, {"a": 2, "b": 4, "c": 1}, 0][rank])
 

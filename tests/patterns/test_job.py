@@ -144,7 +144,7 @@ def test_what_is_missing_is_told_on_every_rank(tmp_path):
             p.resume_job({"model": nn.Linear(1, 1 + rank)}, tmp_path)
         with pytest.raises(ValueError, match="disagree on the last save"):
             p.resume_job({}, tmp_path / "not mounted" if rank else tmp_path)
-        with pytest.raises(ValueError, match="another kind of thing"):
+        with pytest.raises(ValueError, match="had a different type"):
             p.resume_job({"model": 1}, tmp_path)
         with pytest.warns(UserWarning, match=r"\['model'\] were saved, but are not resumed"):
             p.resume_job({}, tmp_path)

@@ -72,7 +72,7 @@ def test_an_observer_that_raises_leaves_the_result_unchanged(kind, event, undist
         f"ddplab could not see {kind.sees} on ranks 0 and 1 (ZeroDivisionError: division by zero)."
     ]
     assert run.notes[0] in " ".join(str(run).split())
-    assert ("replicas compared at" in run.checked) == (kind.__name__ != "Replicas")
+    assert ("weights were compared at" in run.checked) == (kind.__name__ != "Replicas")
 
 
 def test_a_call_that_cannot_be_written_down_is_made_and_accuses_nobody(undisturbed):
@@ -180,14 +180,14 @@ def test_a_destroyed_group_closes_at_once(tmp_path):
         ("pass", 0, None),
         ("sys.exit(0)", 0, None),
         ("exit()", 0, None),
-        ("exit(3)", 3, "rank 0 exited with status 3 (line 8)"),
+        ("exit(3)", 3, "rank 0 exited with status 3 (line 8 of job.py)"),
         ("try: sys.exit()\nfinally: dist.destroy_process_group()", 0, None),
         ("try: sys.exit()\nexcept SystemExit as stop:\n    kept = stop\n    raise stop", 0, None),
         ("import atexit; atexit.register(os._exit, 4); sys.exit()", 4, "rank 0 exited with status"),
-        ("sys.exit('no data')", 1, "rank 0 exited with status 1 (line 8): no data"),
-        ("sys.exit(-1)", 255, "rank 0 exited with status 255 (line 8)."),
-        ("os._exit(4)", 4, "rank 0 exited with status 4 (line 8)"),
-        ("sys.excepthook = print\n{}[1]", 1, "rank 0 raised KeyError (line 9)"),
+        ("sys.exit('no data')", 1, "rank 0 exited with status 1 (line 8 of job.py): no data"),
+        ("sys.exit(-1)", 255, "rank 0 exited with status 255 (line 8 of job.py)."),
+        ("os._exit(4)", 4, "rank 0 exited with status 4 (line 8 of job.py)"),
+        ("sys.excepthook = print\n{}[1]", 1, "rank 0 raised KeyError (line 9 of job.py)"),
         ("try: sys.exit(2)\nexcept SystemExit as stop: print(stop.code)", 0, None),
         ("try: {}[1]\nexcept KeyError: sys.excepthook(*sys.exc_info())", 0, None),
     ],
@@ -212,7 +212,9 @@ def test_the_recording_has_the_real_exit_status(tmp_path, ending, status, said):
 def test_an_exit_status_that_python_hides_is_not_called_a_success(tmp_path, ending):
     (done,) = record(tmp_path, f"init()\ndist.barrier()\n{ending}")
     run = ddplab.explain(tmp_path / "out")
-    assert (done.returncode, run.status) == (3, "unknown"), str(run)
+    assert (done.returncode, run.status, run.findings) == (3, "unknown", []), str(run)
+    run.save(tmp_path / "run.json")
+    assert str(ddplab.load(tmp_path / "run.json")).startswith("Inconclusive")
     assert "could not see the exit status on rank 0" in run.notes[0]
     assert "Call `sys.exit` instead" in done.stderr
 

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 
 import ddplab
 
-LABEL = "pretend GPUs"
+LABEL = "simulated GPUs"
 
 
 def rehearse(function, ranks=1, **options):
@@ -411,7 +411,7 @@ def test_fsdp_moves_the_model_and_the_batch_itself(generation):
             lambda rank: dist.all_gather(
                 [torch.ones(size).cuda() for size in (1, 2)], torch.ones(1 + rank).cuda()
             ),
-            "cannot be rehearsed",
+            "cannot run on simulated GPUs",
         ),
     ],
 )

@@ -43,10 +43,10 @@ def script(start):
 def test_it_runs_once_and_its_new_interpreters_have_the_gpus_too(run):
     done, report = run(script("n = torch.cuda.device_count(); mp.spawn(work, (n,), n)"), "--cpu")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert report["checked"] == "2 ranks on pretend GPUs, 1 collective"
+    assert report["checked"] == "2 ranks on simulated GPUs, 1 collective"
     assert done.stdout.count("preparing") == done.stdout.count("all done") == 1
     assert "[rank 1] hello from 1 None" in done.stdout
-    assert "started these ranks itself (line 27)" in report["notes"][0]
+    assert "started these ranks itself (line 27 of train.py)" in report["notes"][0]
 
 
 @pytest.mark.exhaustive
@@ -54,11 +54,11 @@ def test_it_runs_once_and_its_new_interpreters_have_the_gpus_too(run):
     ("start", "status", "said"),
     [
         ("start(2, 'skip')", "hung", "rank 0"),
-        ("fork(2, 'raise')", "failed", "rank 1 raised KeyError (line 12)"),
+        ("fork(2, 'raise')", "failed", "rank 1 raised KeyError (line 12 of train.py)"),
         ("fork(2, 'kill')", "failed", "rank 1 was killed by SIGKILL"),
         ("start(2, 'kill')", "failed", "rank 1 was killed by SIGKILL"),
         ("fork(3); fork(2, 'forget'); fork(1)", "ok", "ranks 0 and 1 never waited"),
-        ("fork(2); 1 / 0", "failed", "rank 0 raised ZeroDivisionError (line 27)"),
+        ("fork(2); 1 / 0", "failed", "rank 0 raised ZeroDivisionError (line 27 of train.py)"),
     ],
 )
 def test_a_fault_is_found_whenever_it_comes(run, start, status, said):
@@ -152,7 +152,7 @@ def test_a_torchrun_script_with_a_helper_process_keeps_all_its_ranks(run):
 
 def test_ranks_that_never_meet_are_not_called_ok(run):
     done, report = run("import torch\nif torch.cuda.is_available():\n    1 / 0")
-    assert done.returncode == 3 and "Inconclusive: no rank made a process group" in done.stdout
+    assert done.returncode == 3 and "Inconclusive: no rank created a process group" in done.stdout
     assert "add --cpu" in report["reason"]
 
 
@@ -169,4 +169,4 @@ def test_a_rehearsal_that_trains_without_a_collective_is_not_called_ok(run):
 def test_later_ranks_without_a_process_group_do_not_hide_those_that_were_checked(run):
     done, report = run(script("fork(2); mp.start_processes(print, (), 2, start_method='fork')"))
     assert (done.returncode, report["checked"]) == (0, "2 ranks, 1 collective")
-    assert "This report is on number 1" in report["notes"][0]
+    assert "This report is about group 1" in report["notes"][0]

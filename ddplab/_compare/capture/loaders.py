@@ -99,7 +99,7 @@ class LoaderHooks:
         if loader.batch_size is not None:
             vars(loader)["batch_size"] = size  # A DataLoader raises if this is set the usual way.
         self._record.note_adjustment(
-            f"gave one process batches of {size:,} in place of {original:,}"
+            f"gave the one-process run batches of {size:,} in place of {original:,}"
         )
         if trains:
             self._record.batch_scale, self._record.original_batch_size = size / original, original
@@ -169,7 +169,9 @@ class LoaderHooks:
         for number, batch in enumerate(planned.batches):
             parts = sampled[number * pieces : (number + 1) * pieces]
             if sorted(chain(*parts)) != sorted(batch):
-                record.note_adjustment("gave one process the ranks' order of samples and padding")
+                record.note_adjustment(
+                    "gave the one-process run the ranks' order of samples and padding"
+                )
                 size = -(-len(batch) // pieces)  # This divides and rounds up.
                 parts = [batch[start : start + size] for start in range(0, len(batch), size)]
             replayed += parts

@@ -288,7 +288,9 @@ class _Replay:
                     # it does not, so identical shards in a rehearsal are not the job's fault.
                     if taped.has_identical_shards and not self._context.config.is_rehearsal:
                         self._record.identical_shards = taped.shape, self._context.here()
-                    self._record.note_adjustment("gave one process the ranks' starting weights")
+                    self._record.note_adjustment(
+                        "gave the one-process run the ranks' starting weights"
+                    )
                     tape.put(taped.weights, parameter)
 
     def before_update(
@@ -301,9 +303,10 @@ class _Replay:
             distributed = sum(taped.weights.size for taped in entry.parameters)
             reference = sum(parameter.numel() for parameter in parameters)
             self._record.why_not_replayed = (
-                f"rank 0's optimizer holds {distributed:,} weights, and one process's {reference:,}"
+                f"the optimizer holds {distributed:,} weights on rank 0, but {reference:,} on one "
+                "process"
                 if distributed != reference
-                else "the optimizer's parameters have other shapes on one process"
+                else "the optimizer's parameters have different shapes on one process"
             )
             self._tape.close()
             return
@@ -365,8 +368,8 @@ class _Replay:
                     group["lr"] = rate
                 self._record.has_scaled_rate = True
                 self._record.note_adjustment(
-                    f"gave one process the ranks' learning rate, {factor:.3g} times its own, "
-                    "to go with that batch"
+                    f"gave the one-process run the ranks' learning rate, which is {factor:.3g} "
+                    "times the rate that the script chose for one process"
                 )
                 return
 

@@ -72,5 +72,5 @@ def _what_was_compared(pair: RunPair) -> str:
 def _adjustment_notes(pair: RunPair, is_unseeded: bool) -> list[str]:
     made = list(dict.fromkeys(what for record in pair.all_records for what in record.adjustments))
     if is_unseeded and pair.reference.rank0.step_calls:
-        made.insert(0, "gave one process rank 0's seed, since the job sets none")
-    return [f"to compare, ddplab {'; '.join(made)}."] if made else []
+        made.insert(0, "gave the one-process run rank 0's seed, since the job sets none")
+    return [f"to make the runs comparable, ddplab {'; '.join(made)}."] if made else []

@@ -22,8 +22,9 @@ def gradient(pair: RunPair, step: StepRecord, difference: StepDifference, point:
     start = f"at step {step.number:,}, the gradient {pair.on_ranks}"
     place, why = words.at_line(step.backward_stack), _SAME_START
     fix = (
-        "check what the loss is divided by: a count of tokens or valid samples must be that of all "
-        "ranks. A loss that relates samples to each other needs a gather that carries gradients."
+        "check what the loss is divided by. A count of tokens or of valid samples must be the "
+        "total over all ranks. If the loss compares samples with each other, it needs a gather "
+        "that carries gradients."
     )
     # Look for a factor such as 2 or 1/2. Clipping can hide that factor, so also try the ratio that
     # the gradients had when backward() ended.
@@ -31,26 +32,31 @@ def gradient(pair: RunPair, step: StepRecord, difference: StepDifference, point:
     ratio = next((ratio for ratio in ratios if _is_whole_factor(ratio, pair)), None)
     if ratio and ratio < 1:
         part = _FRACTIONS.get(round(1 / ratio), f"1/{round(1 / ratio)}")
-        message = f"{start} is exactly {part} of that on one process{place}: a summed loss?"
+        message = (
+            f"{start} is exactly {part} of the gradient on one process{place}. Is the loss a sum?"
+        )
         why += " DDP and FSDP average the ranks' gradients."
         if pair.reference.rank0.batch_scale != 1:
             why += (
-                " If you divide the sum by a constant batch size, the job is right: that constant "
-                "did not grow with the batch that ddplab gave one process."
+                " If you divide the sum by a constant batch size, your job is correct. ddplab "
+                "gave the one-process run a larger batch, and your constant did not grow with it."
             )
         fix = (
-            "take the mean over the rank's samples. If you want a sum, or divide by a count over "
-            "all ranks, multiply the loss by the world size."
+            "take the mean over each rank's samples. If you do want a sum, or if you divide by a "
+            "count over all ranks, multiply the loss by the world size."
         )
     elif ratio:
-        message = f"{start} is exactly {round(ratio)} times that on one process{place}."
-        fix = "look for a sum over the ranks that should be a mean, or a factor of the world size."
+        message = f"{start} is exactly {round(ratio)} times the gradient on one process{place}."
+        fix = (
+            "look for a sum over the ranks that should be a mean, or for an extra multiplication "
+            "by the world size."
+        )
     elif difference.missing_gradients:
         names = _names(difference.missing_gradients)
-        message = f"{start} is zero for {names}, unlike on one process{place}."
+        message = f"{start} is zero for {names}, but it is not zero on one process{place}."
         fix = (
-            "find where the graph is cut. `dist.all_gather` and `dist.all_reduce` carry no "
-            "gradients, but `ddplab.patterns.all_gather_with_grad` does."
+            "find where the autograd graph is cut. `dist.all_gather` and `dist.all_reduce` do "
+            "not carry gradients, but `ddplab.patterns.all_gather_with_grad` does."
         )
     else:
         message = f"{start} {_describe_gap(difference, point)}{place}."
@@ -67,10 +73,10 @@ def batchnorm(
         step.number,
         f"at step {step.number:,}, BatchNorm took its statistics from each rank's own samples"
         f"{words.at_line(stack)}, and the gradient {pair.on_ranks} {gap}.",
-        "One process takes them from the whole batch. That is a real difference, which matters "
-        "most when a rank's batch is small. It also hides any other.",
-        "on GPUs, convert the model with `SyncBatchNorm.convert_sync_batchnorm`. To look past "
-        "this difference, compare again with `--freeze-batchnorm`, or `freeze_batchnorm=True`.",
+        "One process computes these statistics from the whole batch. This is a real difference, "
+        "and it matters most when each rank's batch is small. It also hides any other difference.",
+        "on GPUs, convert the model with `SyncBatchNorm.convert_sync_batchnorm`. To check for "
+        "other differences, compare again with `--freeze-batchnorm`, or `freeze_batchnorm=True`.",
         stack,
     )
 
@@ -80,35 +86,39 @@ def clipping(pair: RunPair, step: StepRecord, point: Point) -> Finding:
         pair,
         "update",
         step.number,
-        f"at step {step.number:,}, backward() left gradients of equal norms, but by "
-        f"optimizer.step(){words.at_line(step.stack)} they differ by {percent(point.gap)}: "
-        "clipping?",
-        f"{_SAME_START} The norm is then {point.theirs:.4g} {pair.on_ranks}, "
-        f"and {point.ours:.4g} on one.",
-        "clip by the norm of the whole gradient, over all its shards, and do not scale the "
-        "gradients by the world size after DDP has averaged them.",
+        f"at step {step.number:,}, the gradients had equal norms after backward(), but they "
+        f"differ by {percent(point.gap)} at optimizer.step(){words.at_line(step.stack)}. Is there "
+        "clipping in between?",
+        f"{_SAME_START} At optimizer.step(), the gradient's norm is {point.theirs:.4g} "
+        f"{pair.on_ranks}, and {point.ours:.4g} on one process.",
+        "clip by the norm of the whole gradient, not the norm of one rank's shard. Do not scale "
+        "the gradients by the world size, because DDP has already averaged them.",
         step.stack,
     )
 
 
 def update(pair: RunPair, step: StepRecord, difference: StepDifference) -> Finding:
     """The gradients were equal, but optimizer.step() produced different weights from them."""
-    start = f"at step {step.number:,}, equal gradients gave other weights"
+    start = f"at step {step.number:,}, equal gradients gave different weights"
     start += words.at_line(step.stack)
     if difference.settings:
         name, (distributed, reference) = next(iter(difference.settings.items()))
         message = f"{start}: `{name}` is {distributed:.6g} {pair.on_ranks}, "
-        message += f"and {reference:.6g} on one."
+        message += f"and {reference:.6g} on one process."
         why = "The global batch is the same in both runs."
         fix = (
-            "size and step a schedule by the optimizer's steps, counted after the data is sharded. "
-            "Scale a rate by the world size only if the global batch grows with it."
+            "base the learning rate schedule on the number of optimizer steps, counted after the "
+            "data is sharded. Scale the learning rate by the world size only if the global batch "
+            "grows with the world size."
         )
     else:
         name, gap = max(difference.update_gaps.items(), key=lambda item: item[1])
         message = f"{start}: the update of `{name}` differs by {percent(gap)}."
-        why = "The optimizers' rates, momenta and weight decay are equal."
-        fix = "check the optimizer's state: after a resume, it must be loaded as on one process."
+        why = "Both optimizers have the same learning rate, momentum and weight decay."
+        fix = (
+            "check the optimizer's state. After a resume, every rank must load the state that "
+            "one process would load."
+        )
     return _finding(pair, "update", step.number, message, why, fix, step.stack)
 
 
@@ -118,11 +128,12 @@ def changed_weights(pair: RunPair, step: StepRecord, difference: StepDifference)
         pair,
         "update",
         step.number,
-        f"before step {step.number:,}, {_names(difference.changed_before)} had other values "
-        f"{pair.on_ranks} than on one, and no optimizer's step had made them so.",
-        "Something outside the optimizer has set them differently.",
-        "check what loads, averages or changes the weights. With `strict=False`, a load skips "
-        "each name that lacks DDP's prefix `module.`.",
+        f"before step {step.number:,}, {_names(difference.changed_before)} had different values "
+        f"{pair.on_ranks} than on one process, and no optimizer step caused that difference.",
+        "Something other than the optimizer changed these weights differently in the two runs.",
+        "check any code that loads, averages or changes the weights. With `strict=False`, "
+        "`load_state_dict` on a DDP model silently skips every name that lacks the prefix "
+        "`module.`.",
         step.stack,
     )
 
@@ -132,10 +143,13 @@ def identical_shards(pair: RunPair, shape: tuple[int, ...], stack: Stack) -> Fin
         pair,
         "update",
         1,
-        f"when the optimizer is made{words.at_line(stack)}, two ranks' shards of a parameter of "
-        f"shape {list(shape)} hold the same values, which one process's do not.",
-        "Ranks with one seed draw the same numbers, if each initialises only its own shard.",
-        "initialise the whole parameter and then shard it, or seed each rank differently for that.",
+        f"when the optimizer is created{words.at_line(stack)}, two ranks' shards of a parameter "
+        f"of shape {list(shape)} hold the same values. On one process, those parts of the "
+        "parameter differ.",
+        "Ranks that share a seed draw the same random numbers. If each rank initialises only its "
+        "own shard, the shards come out identical.",
+        "initialise the whole parameter and then shard it, or give each rank a different seed "
+        "for the initialisation.",
         stack,
     )
 
@@ -146,9 +160,9 @@ def other_replica(pair: RunPair, step: StepRecord, rank: int) -> Finding:
         pair,
         "update",
         step.number,
-        f"after step {step.number:,}{words.at_line(step.stack)}, rank 0 has the weights of one "
-        f"process, but rank {rank} has others.",
-        "So the ranks do not train one model.",
+        f"after step {step.number:,}{words.at_line(step.stack)}, rank 0 has the same weights as "
+        f"one process, but rank {rank} has different weights.",
+        "So the ranks are not training the same model.",
         "start all ranks from the same weights and settings, and average their gradients, as "
         "`DistributedDataParallel` does.",
         step.stack,
@@ -163,11 +177,12 @@ def buffers(pair: RunPair, step_number: int, names: list[str], affected: str) ->
         pair,
         "buffers",
         step_number,
-        f"after step {step_number:,}, rank 0's {_names(names)} had other values than on one process"
-        f"{words.at_line(stack)}, and {affected} depends on that.",
-        "When one process was given rank 0's buffers, the difference went away. DDP does not "
-        "average buffers: by default it copies rank 0's to the others.",
-        "update these buffers from all ranks' samples: all_reduce the batch's statistics first.",
+        f"after step {step_number:,}, rank 0's {_names(names)} had different values than on one "
+        f"process{words.at_line(stack)}, and {affected} depends on those values.",
+        "When ddplab gave rank 0's buffers to the one-process run, the difference went away. DDP "
+        "does not average buffers. By default, it copies rank 0's buffers to the other ranks.",
+        "all_reduce the batch's statistics before you update these buffers, so that the buffers "
+        "reflect all ranks' samples.",
         stack,
     )
 
@@ -175,9 +190,9 @@ def buffers(pair: RunPair, step_number: int, names: list[str], affected: str) ->
 def random_numbers(step: StepRecord) -> str:
     """The reason why a job that adds noise in its forward pass or loss cannot be compared."""
     return (
-        f"in step {step.number:,}, the job draws random numbers other than dropout's, between "
+        f"in step {step.number:,}, the job draws random numbers, other than for dropout, between "
         f"its forward pass{words.at_line(step.inputs.stack)} and its backward pass. One process "
-        "draws others. To compare, switch that noise off."
+        "would draw different numbers. To compare the runs, switch that noise off."
     )
 
 
@@ -186,9 +201,9 @@ def percent(value: float) -> str:
 
 
 def _describe_gap(difference: StepDifference, point: Point) -> str:
-    start = f"differs from one process's by {percent(point.gap)}"
+    start = f"differs from the gradient on one process by {percent(point.gap)}"
     if difference.ratio:
-        return f"is {difference.ratio:.4g} times that on one process"
+        return f"is {difference.ratio:.4g} times the gradient on one process"
     worst = difference.worst_parameters[: min(difference.differing_count, 2)]
     return f"{start}, most in {_names(worst)}"
 
@@ -207,5 +222,5 @@ def _names(names: Iterable[str]) -> str:
 def _finding(
     pair: RunPair, stage: Stage, step: int, message: str, why: str, fix: str, stack: Stack
 ) -> Finding:
-    site = Site(list(range(pair.world_size)), None, list(stack), "parted at")
+    site = Site(list(range(pair.world_size)), None, list(stack), "differed at")
     return Finding(KIND, message, fix, [site], why, stage=stage, step=step)

@@ -57,7 +57,7 @@ _SECONDS_IN_A_DAY = 86_400
 _MIN_DRIFT = 1e-3
 _DRIFT_FACTOR = 30
 _MAX_LOSSES = 100_000  # We recognise a printed mean of at most this many training losses.
-_COUNTS = "as whole numbers that go with the world size"
+_COUNTS = "because they are whole numbers that scale with the world size"
 
 
 @dataclass
@@ -215,7 +215,9 @@ class OutputCheck:
         changed = [key for key in self.suspects if self._has_changed(key, rerun)]
         for key in changed:
             if not self._is_reduced_from_training(key, rerun):
-                reason = "since they come from one rank's training, a clock or chance"
+                reason = (
+                    "because they depend on one rank's training batches, on a clock or on chance"
+                )
                 self._excuse(reason, self.suspects.pop(key))
         return any(key in self.suspects for key in changed)
 
@@ -225,9 +227,9 @@ class OutputCheck:
         self._drift = max(_MIN_DRIFT, _DRIFT_FACTOR * drift)
         for key, number in list(self.suspects.items()):
             if self._has_changed(key, numbers):
-                reason = "since one process does not repeat them"
+                reason = "because they change when the one-process run is repeated"
             elif not self._difference(number, self._reference[key]):
-                reason = "since rounding in training could explain them"
+                reason = "because rounding during training could explain the difference"
             else:
                 continue
             self._excuse(reason, self.suspects.pop(key))
@@ -250,28 +252,46 @@ class OutputCheck:
         key, number = next(iter(self.suspects.items()))
         pair, line, reference = self._pair, number.line, self._reference[key]
         if number.text:
-            values = f"{_name(number)} is {number.text} {pair.on_ranks} and {reference.text} on one"
+            values = (
+                f"{_name(number)} is {number.text} {pair.on_ranks} and {reference.text} on one "
+                "process"
+            )
         else:
-            values = f"{pair.on_ranks}, the {self._difference(number, reference)} as on one"
+            values = f"{pair.on_ranks}, the {self._difference(number, reference)} as on one process"
         is_replayed = line.steps <= self._replayed_steps
         lead = "training agrees, but " if pair.steps_compared and is_replayed else ""
         fix = (
-            "check that each sample counts once in it. Reduce sums and counts over all ranks, and "
-            "divide afterwards, or gather the scores. Leave out a sampler's padding."
+            "check that each sample counts once in this number, and leave out the sampler's "
+            "padding. Reduce the sums and the counts over all ranks, and divide afterwards. Or "
+            "gather the scores."
         )
         if not is_replayed:
-            why = "The gradients before it were not compared, so training may differ too."
+            why = (
+                "The gradients before this point were not compared, so the training may differ too."
+            )
             fix = "check what each rank does to its own shard of the weights, such as clipping. "
             fix += "Then check how this number is reduced."
         elif number.is_per_rank:
-            why = "Each rank has another value there, so none of them is that of all the samples."
+            why = (
+                "Each rank has a different value here, so none of those values covers all the "
+                "samples."
+            )
         elif self._was_reduced(number):
-            why = "It matches the result of a reduction or gather, so look at what went into that."
+            why = (
+                "This number is the result of a reduction or gather, so check what the ranks put "
+                "into that call."
+            )
         elif line.reductions_checksum is None:
-            why = "No reduction or gather led up to it, so it may be of one rank's shard alone."
+            why = (
+                "No reduction or gather came before this number, so it may cover only one rank's "
+                "shard."
+            )
         else:  # The reduction may have been a framework's, and unrelated to this number.
-            why = "A reduction or gather came before it, so look at what went into that. If that "
-            why += "was for something else, this number may be of one rank's shard alone."
+            why = (
+                "A reduction or gather came before this number, so check what the ranks put into "
+                "that call. If that call "
+            )
+            why += "was for something else, this number may cover only one rank's shard."
         names = dict.fromkeys(map(_name, self.suspects.values()))
         if others := [name for name in names if name != _name(number)]:
             why += f" Also different: {words.first_few(others, 4)}."
@@ -288,9 +308,11 @@ class OutputCheck:
             names = list(dict.fromkeys(_name(number) for number in listed))
             if reason == _COUNTS:  # The word before a count is seldom its name, so show the value.
                 names = list(dict.fromkeys(n.text or n.label for n in listed))
-            notes.append(f"not judged, {reason}: {words.first_few(names, 4)}.")
+            notes.append(f"these numbers were not compared, {reason}: {words.first_few(names, 4)}.")
         if count := self._pair.distributed.rank0.lines_left_out:
-            notes.append(f"not read: {words.plural(count, 'line')} from the middle of the log.")
+            notes.append(
+                f"ddplab did not read {words.plural(count, 'line')} from the middle of the log."
+            )
         return notes
 
     # The heuristics
@@ -303,9 +325,9 @@ class OutputCheck:
             reference, may_be_global = self._reference.get(key), self._may_be_global(number)
             if reference is None:
                 if may_be_global and not number.is_whole and number.text:
-                    self._excuse("since one process printed no line like it", number)
+                    self._excuse("because the one-process run printed no matching line", number)
                 elif not number.text:
-                    self._excuse("since one process returned no such part", number)
+                    self._excuse("because the one-process run returned no matching value", number)
             elif not self._difference(number, reference):
                 if may_be_global and not number.is_whole:
                     self._pair.numbers_compared += 1
@@ -316,7 +338,10 @@ class OutputCheck:
                 suspects[key] = number
         for key, number in list(suspects.items()):
             if number.is_per_rank and number.line.steps in agreed_at:
-                self._excuse("as each rank's own, beside a number that agrees", suspects.pop(key))
+                self._excuse(
+                    "because each rank has its own value, next to a number that does agree",
+                    suspects.pop(key),
+                )
         if any(number.line.steps > self._replayed_steps for number in suspects.values()):
             # After the tape's end, drift may explain the first value of a series and fail to
             # explain a later value. So every value has to be tested.
@@ -349,15 +374,15 @@ class OutputCheck:
         if _goes_with_world_size(number, reference, pair.world_size):
             return _COUNTS
         if pair.reference.rank0.has_scaled_rate and _LEARNING_RATE_LABEL.search(number.label):
-            return "as the learning rate"
+            return "because they are the learning rate"
         if not may_be_global:
-            return "since no evaluation or reduction came before them in their step"
+            return "because no evaluation or reduction came before them in their step"
         on_the_rank = _matching_loss_formulas(number, pair.distributed.records[number.rank])
         if not on_the_rank.size:
             return ""
         on_one_process = _matching_loss_formulas(reference, pair.reference.rank0)
         is_own_loss = np.intersect1d(on_the_rank, on_one_process).size
-        return "as one rank's own training loss" if is_own_loss else ""
+        return "because they are one rank's own training loss" if is_own_loss else ""
 
     def _has_changed(self, key: object, rerun: Numbers) -> bool:
         """Whether a rerun gave another value for this number than the reference run gave."""

@@ -21,8 +21,8 @@ from ddplab._trace.events import Stack
 from ddplab._trace.findings import KIND, Finding, Site
 
 _FIX = (
-    "check how the data is shared out: every rank needs the same shuffle, its own part of it, "
-    "and after a resume its own place."
+    "check how the data is divided among the ranks. Every rank must use the same shuffle, and "
+    "take its own part of it. After a resume, every rank must continue from its own position."
 )
 
 
@@ -83,16 +83,18 @@ def explain_step(pair: RunPair, index: int) -> Finding | NeedsRepeat:
         return explain_epoch(pair, mismatch, step.number)
     if not step.inputs.element_count:
         raise Inconclusive(
-            f"the gradients differ {_at(step)}, but ddplab cannot tell whether the samples were "
-            "the same: it reads them from the tensors with which a module is called."
+            f"the gradients differ {_at(step)}, but ddplab cannot tell whether both runs had the "
+            "same samples. It identifies samples by the tensors that are passed to a module, and "
+            "it saw none."
         )
     distributed, reference = _samples_at(pair, index)
     is_larger = min(distributed.total(), len(distributed) * 2) > reference.total() * 1.5
     if is_larger and not _began_alike(pair, index):
         raise Inconclusive(
-            f"{_at(step)}, the ranks together have {distributed.total():,} samples and one process "
-            f"has {reference.total():,}. ddplab can enlarge only a DataLoader's batch: use one, or "
-            "divide the batch size by the world size."
+            f"{_at(step)}, the ranks together have {distributed.total():,} samples and one "
+            f"process has {reference.total():,}. ddplab can enlarge the one-process batch only if "
+            "it comes from a DataLoader. Use a DataLoader, or divide the batch size by the world "
+            "size."
         )
     if distributed.total() == reference.total() and _may_depend_on_world_size(pair, index):
         return NeedsRepeat(index)
@@ -108,12 +110,12 @@ def explain_after_repeat(pair: RunPair, index: int, rerun: FinishedRun) -> Findi
     return _finding(
         pair,
         f"{_at(step)}, even rank 0's samples have values that one process never had.",
-        "One process gets the same values in each epoch and in each run, so this is no random "
-        "augmentation. The data depends on the world size.",
+        "One process gets the same values in every epoch and every run, so the cause is not "
+        "random augmentation. The data depends on the world size.",
         step.inputs.stack,
         step.number,
-        "check what is worked out from a rank's shard alone, such as a mean to normalise by, "
-        "or a vocabulary.",
+        "check for anything that is computed from one rank's shard alone, such as the mean used "
+        "for normalisation, or a vocabulary.",
     )
 
 
@@ -124,11 +126,17 @@ def explain_epoch(pair: RunPair, mismatch: EpochMismatch, step_number: int) -> F
         parts.append(f"saw {_list_samples(mismatch.repeated)} more than once")
     if mismatch.missed:
         parts.append(f"never saw {_list_samples(mismatch.missed)}")
-    why = "One process's own sampler is the measure. Padding and `drop_last` do not explain this."
+    why = (
+        "ddplab compared the ranks' samples with the samples that one process drew. Padding and "
+        "`drop_last` do not explain the difference."
+    )
     distributed, reference = mismatch.distributed_samples, mismatch.reference_samples
     if distributed != reference:
-        why = f"They drew {distributed:,} samples, and one process {reference:,}. {why}"
-    message = f"from step {step_number:,}, the samples {pair.on_ranks} are not those of one process"
+        why = f"The ranks drew {distributed:,} samples, and one process drew {reference:,}. {why}"
+    message = (
+        f"from step {step_number:,}, the samples {pair.on_ranks} differ from the samples on one "
+        "process"
+    )
     message += words.at_line(mismatch.stack)
     message += f": in that epoch the ranks {', and '.join(parts)}." if parts else "."
     return _finding(pair, message, why, mismatch.stack, step_number)
@@ -138,22 +146,22 @@ def explain_step_counts(pair: RunPair) -> Finding:
     """The steps that both runs took agree, but one run took more steps than the other."""
     distributed, reference = pair.distributed.rank0, pair.reference.rank0
     counts = f"the job took {words.plural(distributed.last_step_number, 'step')} {pair.on_ranks}"
-    counts += f", and {reference.last_step_number:,} on one"
+    counts += f", and {reference.last_step_number:,} on one process"
     if not reference.step_calls:
         raise Inconclusive(
-            f"{counts}. If it insists on several GPUs, let it run on one too. If it skips work "
-            "whose files exist, have it start afresh."
+            f"{counts}. If the job requires several GPUs, allow it to run on one too. If it skips "
+            "work whose output files already exist, make it start from scratch."
         )
     if reference.batch_scale != 1:
         raise Inconclusive(
-            f"{counts}, whose batch ddplab had enlarged. The steps that both took agree."
+            f"{counts}, where ddplab had enlarged the batch. The steps that both runs took agree."
         )
     last = max(distributed.steps, reference.steps, key=len)[-1]
     return Finding(
         KIND,
         f"{counts}{words.at_line(last.stack)}.",
-        "check what ends the training: a count from the world size, or a test of a number that "
-        "only one rank's shard has gone into.",
+        "check what decides when training ends. It may be a count that depends on the world "
+        "size, or a test of a number that comes from only one rank's shard.",
         [Site(list(range(pair.world_size)), None, list(last.stack), "stepped")],
         stage="data",
         step=min(distributed.last_step_number, reference.last_step_number) + 1,
@@ -200,15 +208,16 @@ def _explain_choice_of_samples(pair: RunPair, index: int) -> Finding:
     are_known = _reference_samples(pair).issuperset(distributed)
     if not are_known and not (began_alike and len(distributed) < len(reference)):
         raise Inconclusive(
-            f"{_at(step)}, the ranks trained on samples that one process never had. Random "
-            "augmentation does that, and so does data that each rank draws by itself. To compare, "
-            "switch the augmentation off, and draw the data from one seed."
+            f"{_at(step)}, the ranks trained on samples that one process never had. This happens "
+            "with random augmentation, and when each rank generates its own data. To compare the "
+            "runs, switch the augmentation off, and generate the data from one seed."
         )
     if not _whole_run_shows_a_bug(pair, began_alike):
         raise Inconclusive(
-            f"{_at(step)}, one process has other samples of the same data. ddplab can match only a "
-            "DataLoader's order: use one with a `DistributedSampler`, or draw each global batch "
-            "from one seed, and give each rank its part."
+            f"{_at(step)}, one process drew different samples from the same data. ddplab can "
+            "reproduce the order of samples only in a DataLoader. Use a DataLoader with a "
+            "`DistributedSampler`. Or draw each global batch from one seed, and give each rank "
+            "its part of the batch."
         )
     rows = list(enumerate(step.inputs.samples))
     repeated = [row for row, sample in rows if distributed[sample] > reference[sample]]
@@ -219,11 +228,14 @@ def _explain_choice_of_samples(pair: RunPair, index: int) -> Finding:
     if others := sum(count for sample, count in distributed.items() if sample not in reference):
         parts.append(f"saw {words.plural(others, 'other sample')}")
     message = (
-        f"at step {step.number:,}, the samples {pair.on_ranks} are not those of one process"
-        f"{words.at_line(step.inputs.stack)}: of its {reference.total():,}, the ranks "
-        f"{words.listing(parts or ['saw some less often'])}."
+        f"at step {step.number:,}, the samples {pair.on_ranks} differ from the samples on one "
+        f"process{words.at_line(step.inputs.stack)}. One process had {reference.total():,} "
+        f"samples, and the ranks {words.listing(parts or ['saw some less often'])}."
     )
-    why = "The samples are counted from 0 within that step. The rest of the run does not make up."
+    why = (
+        "These sample numbers are positions in that step's batch, counted from 0. The other "
+        "steps do not make up for the difference."
+    )
     return _finding(pair, message, why, step.inputs.stack, step.number)
 
 
@@ -247,7 +259,7 @@ def _whole_run_shows_a_bug(pair: RunPair, began_alike: bool) -> bool:
 def _finding(
     pair: RunPair, message: str, why: str, stack: Stack, step_number: int, fix: str = _FIX
 ) -> Finding:
-    site = Site(list(range(pair.world_size)), None, list(stack), "got other samples in")
+    site = Site(list(range(pair.world_size)), None, list(stack), "got different samples in")
     return Finding(KIND, message, fix, [site], why, stage="data", step=step_number)
 
 

@@ -176,8 +176,9 @@ def _explain_step(
         has_loaded = reference.has_loaded_weights or pair.distributed.rank0.has_loaded_weights
         if index == 0 and not has_loaded:
             raise Inconclusive(
-                f"the runs start from different weights, as in `{difference.changed_before[0]}`. "
-                "Initialise the model before you make its optimizer, or from a fixed seed."
+                "the runs start from different weights, for example in "
+                f"`{difference.changed_before[0]}`. Initialise the model before you create its "
+                "optimizer, or use a fixed seed."
             )
         return messages.changed_weights(pair, step, difference)
 
@@ -196,8 +197,9 @@ def _explain_step(
     is_off_by_batch_scale = any(abs(ratio * scale - 1) < threshold for ratio in ratios)
     if is_off_by_batch_scale and scale != 1 and batch_size in reference.loss_divisors:
         raise Inconclusive(
-            f"the loss{words.at_line(step.backward_stack)} is divided by {batch_size}, which did "
-            "not grow with the batch that ddplab gave one process. Divide by `len(batch)` instead."
+            f"the loss{words.at_line(step.backward_stack)} is divided by {batch_size}. ddplab "
+            "gave the one-process run a larger batch, and that constant did not grow with it. "
+            "Divide by `len(batch)` instead."
         )
     if difference.was_edited and difference.relative_backward_gap < threshold / 20:
         return messages.clipping(pair, step, point)
@@ -219,7 +221,10 @@ def _notes_on_uncompared_steps(pair: RunPair, points: list[Point]) -> list[str]:
         notes.append(f"no gradients were compared{which}: {reason}.")
     elif len(points) < pair.distributed.rank0.step_calls:
         which = f"after step {points[-1].step:,}" if points else "at all"
-        notes.append(f"no gradients were compared {which}: more would not fit the space allowed.")
+        notes.append(
+            f"no gradients were compared {which}, because saving them would exceed the limit on "
+            "disk space."
+        )
     if points and not any(point.theirs or point.ours for point in points):
         notes.append("every gradient was zero, in both runs.")
     if skipped := {point.step for point in points if point.is_skipped}:
@@ -230,8 +235,8 @@ def _notes_on_uncompared_steps(pair: RunPair, points: list[Point]) -> list[str]:
     if brief := [p for p in points if p.gap > pair.thresholds.lasting_gap and not p.is_skipped]:
         largest = messages.percent(max(point.gap for point in brief))
         notes.append(
-            f"in {words.plural(len(brief), 'step')}, from step {brief[0].step:,} on, the gradients "
-            f"differ by up to {largest}. That is no finding, since "
-            "it does not last: rounding can tip a ReLU or a maximum the other way."
+            f"in {words.plural(len(brief), 'step')}, from step {brief[0].step:,} on, the "
+            f"gradients differ by up to {largest}. This is not reported as a bug, because the "
+            "difference does not last. Rounding can tip a ReLU or a maximum the other way."
         )
     return notes

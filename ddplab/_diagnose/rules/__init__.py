@@ -18,36 +18,61 @@ from ddplab._diagnose.rules import (
     stuck_ranks,
 )
 from ddplab._trace.errors import InputError
+from ddplab._trace.findings import Finding
+from ddplab._trace.words import operation
 
 
 class Kind(NamedTuple):
     name: str
-    lesson: str  # the number of the notebook that teaches this kind of bug
     is_silent: bool  # The bug neither hangs nor raises. Such bugs are reported last.
     rule: Callable[[Evidence], TimedFindings] | None = None
 
 
 # Findings are sorted by time. If two have the same time, the order of this table decides.
 _TABLE = (
-    Kind("different-arguments", "06", is_silent=False, rule=mismatched_calls.different_arguments),
-    Kind("different-order", "11", is_silent=True, rule=mismatched_calls.different_order),
-    Kind("differs-from-one-process", "13", is_silent=True),  # `_compare` finds this kind.
-    Kind("known-error", "10", is_silent=False),  # `_logs` finds this kind.
-    Kind("not-contiguous", "11", is_silent=True, rule=single_call.not_contiguous),
-    Kind("only-some-ranks", "04", is_silent=False, rule=mismatched_calls.only_some_ranks),
-    Kind("rank-failed", "09", is_silent=False, rule=failed_ranks.rank_failed),
-    Kind("repeated-samples", "05", is_silent=True, rule=data.repeated_samples),
-    Kind("replicas-diverged", "11", is_silent=True, rule=replicas.replicas_diverged),
-    Kind("same-data", "11", is_silent=True, rule=data.same_data),
-    Kind("same-shuffle", "11", is_silent=True, rule=data.same_shuffle),
-    Kind("shards-overlap", "11", is_silent=True, rule=data.shards_overlap),
-    Kind("stalled", "10", is_silent=False, rule=stuck_ranks.stalled),
-    Kind("uneven-steps", "05", is_silent=False, rule=mismatched_calls.uneven_steps),
-    Kind("unwaited", "11", is_silent=True, rule=single_call.unwaited),
-    Kind("wait-cycle", "01b", is_silent=False, rule=stuck_ranks.wait_cycle),
-    Kind("wrong-device", "08", is_silent=False, rule=single_call.wrong_device),
+    Kind("different-arguments", is_silent=False, rule=mismatched_calls.different_arguments),
+    Kind("different-order", is_silent=True, rule=mismatched_calls.different_order),
+    Kind("differs-from-one-process", is_silent=True),  # `_compare` finds this kind.
+    Kind("known-error", is_silent=False),  # `_logs` finds this kind.
+    Kind("not-contiguous", is_silent=True, rule=single_call.not_contiguous),
+    Kind("only-some-ranks", is_silent=False, rule=mismatched_calls.only_some_ranks),
+    Kind("rank-failed", is_silent=False, rule=failed_ranks.rank_failed),
+    Kind("repeated-samples", is_silent=True, rule=data.repeated_samples),
+    Kind("replicas-diverged", is_silent=True, rule=replicas.replicas_diverged),
+    Kind("same-data", is_silent=True, rule=data.same_data),
+    Kind("same-shuffle", is_silent=True, rule=data.same_shuffle),
+    Kind("shards-overlap", is_silent=True, rule=data.shards_overlap),
+    Kind("stalled", is_silent=False, rule=stuck_ranks.stalled),
+    Kind("uneven-steps", is_silent=False, rule=mismatched_calls.uneven_steps),
+    Kind("unwaited", is_silent=True, rule=single_call.unwaited),
+    Kind("wait-cycle", is_silent=False, rule=stuck_ranks.wait_cycle),
+    Kind("wrong-device", is_silent=False, rule=single_call.wrong_device),
 )
 KINDS = {kind.name: kind for kind in _TABLE}
+
+# The lessons that reproduce a kind of bug. A kind that covers many unrelated problems, such as
+# "rank-failed", has none. Where operations are listed, the lesson is about only those operations.
+_COLLECTIVES = ("all_reduce", "all_gather", "barrier", "broadcast", "gather", "reduce")
+LESSONS: dict[str, tuple[str, tuple[str, ...]]] = {
+    "different-arguments": ("06", ("all_gather", "gather")),
+    "different-order": ("11", ()),
+    "differs-from-one-process": ("13", ()),
+    "only-some-ranks": ("04", _COLLECTIVES),
+    "repeated-samples": ("05", ()),
+    "replicas-diverged": ("11", ()),
+    "same-data": ("11", ()),
+    "same-shuffle": ("11", ()),
+    "uneven-steps": ("05", _COLLECTIVES),
+    "wait-cycle": ("01b", ("send", "recv")),
+    "wrong-device": ("08", ()),
+}
+
+
+def lesson_about(finding: Finding) -> str:
+    """The number of the lesson that teaches this problem, or "" if no lesson does."""
+    lesson, operations = LESSONS.get(finding.kind, ("", ()))
+    blamed = finding.sites[0].op if finding.sites else None
+    return lesson if not operations or operation(blamed or "") in operations else ""
 
 
 def kinds_to_ignore(given: Iterable[str]) -> tuple[str, ...]:

@@ -102,23 +102,25 @@ def _same_data_finding(trace: Trace, checks: _Checks, ranks: list[int], since: i
         step = iteration_of(first, every).number
     else:
         step = every[first.steps - 1].number + 1 if 0 < first.steps <= len(every) else 1
-    when = f"in each step that was checked ({len(checks) - since})"
+    when = f"in every step that ddplab checked ({len(checks) - since:,} in all)"
     fix = (
-        "give each rank its own shard, with `DistributedSampler` or a sharded stream. "
-        "If the data are random, seed each rank differently."
+        "give each rank its own shard of the data, with `DistributedSampler` or a sharded "
+        "stream. If the ranks generate random data, give each rank a different seed."
     )
     if since:
-        when = f"from step {step} on, {when}. Before that, they differed"
+        when = f"from step {step} on, {when}. Before that step, their batches differed"
         fix = (
-            "find what made the ranks alike before that step. If it is a resume, save and restore "
-            "each rank's own place in the data, and its own random state."
+            "find out what changed just before that step. If the job resumed from a checkpoint "
+            "there, save and restore each rank's own position in the data, and each rank's own "
+            "random state."
         )
     return Finding(
         "same-data",
         f"{words.ranks(ranks)} trained on identical batches{words.at_line(first.forward)}, {when}.",
         fix,
         SiteTable(trace).place(ranks, first.forward, "got the same batch").rows(),
-        "The average of equal gradients is that gradient: the other ranks add nothing.",
+        "Ranks with the same batch compute the same gradient. Averaging those gradients changes "
+        "nothing, so the extra ranks only repeat work.",
         onset=Onset(ranks[0], first.calls, step),
     )
 
@@ -144,11 +146,12 @@ def same_shuffle(evidence: Evidence) -> TimedFindings:
         start = found[min(found)]
         finding = Finding(
             "same-shuffle",
-            f"two epochs{words.at_line(start.stack)} had the same order: the sampler's epoch "
-            f"was {start.epoch} both times.",
+            f"two epochs{words.at_line(start.stack)} had the samples in the same order, because "
+            f"the sampler's epoch was {start.epoch} both times.",
             "call `sampler.set_epoch(epoch)` before each epoch's loop.",
             SiteTable(trace).place(found, start.stack, "looped over").rows(),
-            "DistributedSampler shuffles by its epoch, so each rank gets the same batches again.",
+            "DistributedSampler uses its epoch number to seed the shuffle. If that number never "
+            "changes, each rank gets the same batches in every epoch.",
             onset=Onset(min(found), start.calls),
         )
         yield start.time, finding
@@ -230,7 +233,7 @@ def _overlap(trace: Trace, passes: dict[int, Pass]) -> Finding | None:
 
 
 def _explain_subsets(passes: dict[int, Pass]) -> tuple[str, str]:
-    why = "Each rank's sampler draws from another subset of the dataset."
+    why = "Each rank's sampler draws from a different subset of the dataset."
     for (rank, mine), (other, theirs) in itertools.permutations(passes.items(), 2):
         if leaked := set(mine.taken) - set(theirs.pool):
             why += (
@@ -245,7 +248,10 @@ def _explain_subsets(passes: dict[int, Pass]) -> tuple[str, str]:
 
 
 def _explain_shuffles(mine: Pass, theirs: Pass) -> tuple[str, str]:
-    rule = "Shards are disjoint only if all ranks shuffle alike. Now other samples go unseen."
+    rule = (
+        "The shards are disjoint only if all ranks shuffle the dataset in the same way. Here "
+        "some samples are used twice in an epoch, and others are not used at all."
+    )
     if mine.seed != theirs.seed:
         return (
             f"Their samplers have different seeds. {rule}",
@@ -288,15 +294,17 @@ def repeated_samples(evidence: Evidence) -> TimedFindings:
         samples = sorted({sample for theirs, _ in ranks.values() for sample in theirs.repeats})
         listed = words.first_few(list(map(str, samples)), 5)
         noun = "samples" if len(samples) > 1 else "sample"
-        sites = SiteTable(trace).place(ranks, start.stack, "got a repeat in")
+        sites = SiteTable(trace).place(ranks, start.stack, "got a repeated sample in")
         finding = Finding(
             "repeated-samples",
-            f"the loop{words.at_line(start.stack)} counts {noun} {listed} "
-            f"again: {start.length + len(ranks)} are summed, of {start.length}.",
-            "evaluate with an unpadded sampler, such as `ddplab.patterns.EvalSampler`, and reduce "
-            "once, after the loop. Or gather the results with their indices, and drop the repeats.",
+            f"the loop{words.at_line(start.stack)} counts {noun} {listed} more than once: it sums "
+            f"over {start.length + len(ranks)} samples, but the dataset has {start.length}.",
+            "evaluate with a sampler that does not pad, such as `ddplab.patterns.EvalSampler`, "
+            "and reduce only once, after the loop. Or gather the results together with their "
+            "indices, and drop the repeated samples.",
             sites.calls({rank: index for rank, (_, index) in ranks.items()}).rows(),
-            "DistributedSampler repeats samples to make the shards equally long.",
+            "DistributedSampler repeats some samples as padding, so that every rank gets the "
+            "same number of samples.",
             onset=Onset(first, index),
         )
         yield start.time, finding

@@ -24,7 +24,7 @@ from ddplab._diagnose.evidence import (
     with_divergence_point,
 )
 from ddplab._diagnose.mismatch import Mismatch
-from ddplab._diagnose.rank_state import is_fallout, raised_at_last_call, rank_state
+from ddplab._diagnose.rank_state import has_secondary_error, raised_at_last_call, rank_state
 from ddplab._logs.known_errors import (
     UNREADABLE_FILE,
     UNUSED_PARAMETERS,
@@ -32,15 +32,19 @@ from ddplab._logs.known_errors import (
     cause_in_a_run,
 )
 from ddplab._trace import words
-from ddplab._trace.events import Call, Misplaced, Pretended
+from ddplab._trace.events import Call, Misplaced, OnSimulatedGpus
 from ddplab._trace.findings import RANK_FAILED, Finding
 from ddplab._trace.trace import Rank, Trace
 
 _SIGNAL_FIXES = {
-    "SIGKILL": "something outside the rank ended it, most often the system when memory runs out. "
-    "Use a smaller batch, fewer workers or fewer ranks.",
-    "SIGSEGV": "native code crashed. Look at the extension or the raw pointer used on that line.",
-    "SIGABRT": "native code gave up. The end of the rank's output says why.",
+    "SIGKILL": (
+        "something outside the rank killed it. Most often that is the operating system, when "
+        "memory runs out. If so, use a smaller batch, fewer workers or fewer ranks."
+    ),
+    "SIGSEGV": "compiled code crashed. Check any extension or raw pointer that this line uses.",
+    "SIGABRT": (
+        "compiled code aborted the process. Look for its reason at the end of the rank's output."
+    ),
 }
 _ONLY_ON_SIMULATED_GPUS = (
     "non-CPU accelerator",
@@ -69,7 +73,8 @@ def _called_while_handling_text(trace: Trace, cause: Cause, call: Call) -> Expla
     return (
         f"{words.ranks(cause.calls)} raised {error.type}{words.at_line(error.stack)}, and called "
         f"{call.name} while handling it: {words.cut_short(str(error).splitlines()[0])}",
-        "The other ranks are elsewhere, so that call finds no partner and hides the exception.",
+        "The other ranks are not in this `except` or `finally` block, so they do not make the "
+        "matching call. The hang or mismatch that follows hides the original exception.",
         "fix this error first. Then keep collectives out of `finally` and `except` blocks.",
     )
 
@@ -83,7 +88,7 @@ def _failures(
         for rank, state in enumerate(trace.ranks)
         if state.failed_at is not None
         and not state.all(Misplaced)
-        and (with_secondary or not is_fallout(state))
+        and (with_secondary or not has_secondary_error(state))
         and not any(_is_caused_by(mismatch, rank, state) for mismatch in mismatches)
         and not any(_raised_after_wrong_match(trace, cause, rank) for cause in causes)
     }
@@ -130,7 +135,10 @@ def _finding(trace: Trace, ranks: list[int]) -> Finding:
         message += "."
 
     others = len(ranks) < len(trace.ranks)
-    why = "The other ranks cannot go on without it: their waits and errors only follow from this."
+    why = (
+        "When one rank fails, the other ranks cannot complete their next collective with it. "
+        "Their waits and errors are only a consequence."
+    )
     sites = SiteTable(trace).place(ranks, stack, what.removeprefix("was ")).with_final_states()
     fix = _missing_barrier(trace, ranks) or _fix(state, what)
     finding = Finding(RANK_FAILED, message, fix, sites.rows(), why if others else "")
@@ -150,9 +158,7 @@ def _with_unused_branch(trace: Trace, finding: Finding, failed: list[int]) -> Fi
         if index is not None and (where := trace.locate(rank, index)):
             found = search.find_divergence(trace, *where, [rank, *failed])
             if found and found.earlier_branch:
-                said = messages.earlier_branch_sentence(
-                    found.earlier_branch, trace.call(rank, index)
-                )
+                said = messages.earlier_branch_sentence(found.earlier_branch)
                 finding = replace(finding, why=f"{finding.why}{said}")
                 return with_divergence_point(trace, finding, found.earlier_branch, [rank])
             break
@@ -168,8 +174,9 @@ def _missing_barrier(trace: Trace, failed: list[int]) -> str:
     others = (rank for rank, state in enumerate(trace.ranks) if str(state.error) != str(error))
     if busy := [rank for rank in others if _was_running(trace.ranks[rank], time)]:
         return (
-            f"{words.ranks(busy)} had neither finished nor come to a call by then. If the file is "
-            "written there, put `dist.barrier()` on every rank between the writing and the reading."
+            f"{words.ranks(busy)} had not yet finished or reached a collective at that moment. If "
+            "that is where the file is written, call `dist.barrier()` on every rank between "
+            "writing the file and reading it."
         )
     return ""
 
@@ -183,35 +190,43 @@ def _was_running(state: Rank, time: float) -> bool:
 
 def _fix(state: Rank, what: str) -> str:
     if summary.was_killed(state):
-        return "take the fault out. A job that loses a rank has to start again from a checkpoint."
+        return (
+            "remove the injected fault. A real job that loses a rank has to restart from a "
+            "checkpoint."
+        )
     if what.startswith("raised") and state.error:
-        if state.all(Pretended) and _GLOO_WANTS_EVEN_PARTS.search(state.error.message):
+        if state.all(OnSimulatedGpus) and _GLOO_WANTS_EVEN_PARTS.search(state.error.message):
             return (
-                "gloo stands in for NCCL here, and wants a list of tensors of one size. If they "
-                "are meant to differ, NCCL allows that, and this line cannot be rehearsed."
+                "gloo stands in for NCCL here, and gloo needs all tensors in the list to have "
+                "the same size. NCCL allows different sizes. If you mean them to differ, this "
+                "line cannot run on simulated GPUs."
             )
-        if state.all(Pretended) and _NEEDS_A_REAL_GPU.search(state.error.message):
+        if state.all(OnSimulatedGpus) and _NEEDS_A_REAL_GPU.search(state.error.message):
             return (
-                "this line needs a real GPU, so it may well be right. The pretend ones cannot do "
-                "it: switch it off for the rehearsal."
+                "this line needs a real GPU, so it may well be correct. The simulated GPUs "
+                "cannot run it, so switch it off while you test on the CPU."
             )
         if known := cause_in_a_run(state.error.message):
             return known.fix
         return "fix this error first. The rank's output has the whole traceback."
-    return _SIGNAL_FIXES.get(what.split()[-1], "find out why it stopped. Its output may say.")
+    return _SIGNAL_FIXES.get(
+        what.split()[-1], "read the end of the rank's output, which may say why the rank stopped."
+    )
 
 
 def _vanished(trace: Trace) -> list[tuple[float, Finding]]:
     """Blame ranks whose recording just stops, if other ranks then lost their connection."""
     gone = [rank for rank, state in enumerate(trace.ranks) if not state.is_over and not state.error]
     gone = [rank for rank in gone if not trace.ranks[rank].waits] or gone
-    if not (trace.is_recording and gone and any(map(is_fallout, trace.ranks))):
+    if not (trace.is_recording and gone and any(map(has_secondary_error, trace.ranks))):
         return []
     finding = Finding(
         RANK_FAILED,
-        f"{words.ranks(gone)} stopped without an ending, and others lost their connection.",
-        "look for a kill or a crash on that node: the scheduler's log, `dmesg` for lack of memory.",
+        f"the recording of {words.ranks(gone)} stops abruptly, and other ranks then lost their "
+        "connection.",
+        "check whether that process was killed or crashed. Read the scheduler's log, and look "
+        "for out-of-memory messages in `dmesg` on that node.",
         SiteTable(trace).with_final_states().rows(),
-        "A process that is killed, or crashes in native code, cannot write its last line.",
+        "A process that is killed, or that crashes in compiled code, cannot record how it ended.",
     )
     return [(trace.stopped_at, finding)]

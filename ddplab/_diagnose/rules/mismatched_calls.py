@@ -46,13 +46,22 @@ def _only_some_ranks_text(trace: Trace, cause: Cause, call: Call) -> Explanation
 
 def _why_all_ranks_must_call(trace: Trace, cause: Cause, call: Call) -> str:
     if call.is_p2p:
-        return "A send and a receive end only together, and must agree on peer, group and tag."
+        return (
+            "A send completes only together with a matching receive. The two calls must agree on "
+            "the peer, the group and the tag."
+        )
     if call.op == "new_group":
-        return "Every rank must call new_group for every group, member or not, in the same order."
+        return (
+            "Every rank must call new_group for every group, in the same order. That includes "
+            "groups to which the rank does not belong."
+        )
     why = "Every rank of a group must make the same collective calls in the same order."
     if _is_waiting(trace, cause):
         return why
-    return f"{why} Calls pair up by their order, not by their line, so all later ones are shifted."
+    return (
+        f"{why} Calls are matched by their order, not by their line. So after one extra call, "
+        "every later call is matched with the wrong partner."
+    )
 
 
 def _who_never_calls(trace: Trace, cause: Cause, call: Call) -> str:
@@ -96,11 +105,11 @@ def uneven_steps(evidence: Evidence) -> TimedFindings:
 def _uneven_steps_text(trace: Trace, cause: Cause, call: Call) -> Explanation:
     fix = messages.control_flow_fix(trace, cause, call)
     why = (
-        f"Each {call.name} needs a partner on every rank of the group, so one more on some ranks "
-        "leaves them waiting, or pairs them with an unrelated call."
+        f"Each {call.name} needs a matching call on every rank of the group. If some ranks make "
+        "an extra call, they either wait for ever or get matched with an unrelated call."
     )
     if call.is_p2p:
-        why = "Each send needs one receive, and each receive one send."
+        why = "Each send needs exactly one receive, and each receive needs exactly one send."
     if cause.divergence:
         return messages.divergence_sentence(trace, cause.divergence), why, fix
     if call.is_p2p:
@@ -112,8 +121,8 @@ def _message_counts(cause: Cause, call: Call) -> str:
     rank = min(cause.calls)
     (peer,) = cause.counts.keys() - {rank}
     return (
-        f"rank {rank} called {call.op} {words.times(cause.counts[rank])}, and rank {peer} "
-        f"finished after answering {words.times(cause.counts[peer])}."
+        f"rank {rank} called {call.op} {words.times(cause.counts[rank])}, but rank {peer} called "
+        f"{words.partner(call)} only {words.times(cause.counts[peer])} and then finished."
     )
 
 
@@ -131,13 +140,22 @@ def _call_counts(cause: Cause, call: Call) -> str:
 
 
 _ARGUMENT_FIXES = {
-    "shape": "give the tensor one shape on every rank. If lengths really differ, gather the sizes "
-    "first, pad to the largest, gather, and trim.",
-    "sizes": "make the size that each rank sends to a peer equal the size that the peer expects "
-    "from it. Exchange the sizes first if they are not known.",
-    "dtype": "convert to one dtype on every rank. Look at ranks with no data, whose empty or "
-    "default value often has another type.",
-    "root": "pass the same src or dst on every rank. It names the root, not the caller.",
+    "shape": (
+        "give the tensor the same shape on every rank. If the lengths really differ, gather the "
+        "sizes first, pad to the largest size, gather the tensors, and trim the padding off."
+    ),
+    "sizes": (
+        "make each rank send exactly as many elements to a peer as that peer expects. If the "
+        "peer cannot know the size, exchange the sizes first."
+    ),
+    "dtype": (
+        "convert the tensor to the same dtype on every rank. Check any rank that has no data, "
+        "because an empty tensor or a default value often has a different dtype."
+    ),
+    "root": (
+        "pass the same `src` or `dst` on every rank. That argument names the root rank, and not "
+        "the rank that makes the call."
+    ),
     "reduce op": "pass the same op on every rank.",
     "ranks": messages.EVERY_GROUP,
 }
@@ -170,16 +188,16 @@ def _different_arguments_text(trace: Trace, cause: Cause, call: Call) -> Explana
     plural = cause.argument if call.is_p2p else cause.argument.removesuffix("s") + "s"
     message += f"{plural}: {first_few(parts, 4)}."
 
-    why = "The backend moves bytes and trusts that the arguments agree. "
+    why = "The backend only moves bytes, and does not check that the ranks' arguments agree. "
     states = {rank: trace.ranks[rank] for rank in cause.calls}
     if died := [rank for rank, state in states.items() if (state.exit_code or 0) < 0]:
-        why += f"Here it aborted {ranks(died)}."
+        why += f"In this run, the backend aborted {ranks(died)}."
     elif all(state.succeeded for state in states.values()):
-        why += "Here nothing failed, but the result cannot be trusted."
+        why += "In this run nothing failed, but the result cannot be trusted."
     else:
-        why += "If they do not, it hangs, aborts or returns wrong numbers."
+        why += "When they disagree, the call hangs, aborts or returns wrong numbers."
     if cause.point and call.is_in_backward:
-        message += messages.earlier_branch_sentence(cause.point, call)
+        message += messages.earlier_branch_sentence(cause.point)
     return message, why, _arguments_fix(call, cause.argument)
 
 
@@ -189,33 +207,36 @@ def _arguments_fix(call: Call, argument: str) -> str:
         return _ARGUMENT_FIXES[argument]
     if call.origin == "fsdp" and call.is_in_backward and argument != "dtype":
         return (
-            "FSDP reduces the gradients that each rank has, so use the same parameters on every "
-            "rank in every step. Run a layer that has no input too, and add its output times zero."
+            "use the same parameters on every rank in every step, because FSDP reduces only the "
+            "gradients that each rank has. If a layer gets no input on some rank, run it anyway, "
+            "and add its output multiplied by zero."
         )
     if call.origin in ("gradients", "ddp-constructor", "ddp-forward", "fsdp"):
         return (
             "give the model the same parameters and buffers on every rank, with the same shapes "
-            "and dtypes, and freeze the same ones."
+            "and dtypes. Freeze the same parameters on every rank too."
         )
     if call.origin == "pipeline":
         return (
             "give every micro-batch the shape and dtype that the pipeline's stages were set up for."
         )
     return (
-        f"give {messages.called_name(call)} values of one shape and dtype on every rank. "
-        "Look at ranks with a short batch or no data."
+        f"give {messages.called_name(call)} values of the same shape and dtype on every rank. "
+        "Check any rank that has a short batch or no data."
     )
 
 
 def _misnamed_group_text(trace: Trace, cause: Cause, call: Call) -> Explanation:
     members = ranks(trace.groups[call.group].ranks)
     return (
-        f"{ranks_do(list(cause.calls), 'create')} the group of {members}"
-        f"{words.at_line(call.stack)}, and torch has given it a different name on each.",
-        "With use_local_synchronization, the name depends on how many groups the rank belongs to "
-        "already. These ranks belong to different numbers, so they never find each other.",
+        f"{ranks_do(list(cause.calls), 'create')} the group of "
+        f"{members}{words.at_line(call.stack)}, but torch has given the group a different name on "
+        "each rank.",
+        "With use_local_synchronization, a group's name depends on how many groups the rank "
+        "already belongs to. That number differs between these ranks, so they never find each "
+        "other.",
         "leave use_local_synchronization out, and call new_group on every rank. Or create this "
-        "group before those to which only some of its members belong.",
+        "group first, before any group that contains only some of its members.",
     )
 
 
@@ -223,7 +244,8 @@ def _misnamed_group_text(trace: Trace, cause: Cause, call: Call) -> Explanation:
 
 
 _WHY_ORDER_MATTERS = (
-    "Calls pair up by their order, whatever they are for, so unrelated values were mixed."
+    "Collectives are matched by their order, not by what their tensors mean. So unrelated values "
+    "were mixed."
 )
 # Recorded names that are more than this many calls apart are taken to be in different rounds.
 _LONGEST_ROUND = 256
@@ -268,10 +290,13 @@ def _swapped_names(trace: Trace) -> TimedFindings:
                 a, b = (seen[position][1][variable] for seen in (one, other))
                 message = (
                     f"{call.name}{words.at_line(call.stack)} paired {a!r} on rank {first} with "
-                    f"{b!r} on rank {rank}: `{variable.partition(':')[2]}` takes the same names "
-                    "in a different order."
+                    f"{b!r} on rank {rank}: `{variable.partition(':')[2]}` goes through the same "
+                    "names in a different order on each rank."
                 )
-                fix = "use one order on every rank, such as `sorted(names)`. Never loop over a set."
+                fix = (
+                    "use the same order on every rank, such as `sorted(names)`. Do not loop over "
+                    "a set, because its order can differ between processes."
+                )
                 sites = SiteTable(trace).calls(calls).rows()
                 time = trace.ranks[first].began[calls[first]]
                 yield time, Finding("different-order", message, fix, sites, _WHY_ORDER_MATTERS)
@@ -337,13 +362,16 @@ def _swapped_lines(trace: Trace) -> TimedFindings:
                     lines.setdefault(call_site(one), (call_site(other), position))
         for pair, lines in matched_sites.items():
             if set(lines) == {line for line, _ in lines.values()}:
-                matched = trace.meeting(stream, min(position for _, position in lines.values()))
+                matched = trace.matched_calls(
+                    stream, min(position for _, position in lines.values())
+                )
                 calls = {rank: matched[rank] for rank in pair}
                 message = (
                     f"{words.ranks(pair)} make the same calls in a different order, so one "
-                    f"{trace.call(pair[0], calls[pair[0]]).name} met another."
+                    f"{trace.call(pair[0], calls[pair[0]]).name} was matched with an unrelated "
+                    "one."
                 )
-                fix = "make these calls in one order on every rank."
+                fix = "make these calls in the same order on every rank."
                 sites = SiteTable(trace).calls(calls).rows()
                 time = trace.ranks[pair[0]].began[calls[pair[0]]]
                 yield time, Finding("different-order", message, fix, sites, _WHY_ORDER_MATTERS)

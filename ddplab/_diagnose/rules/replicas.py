@@ -46,14 +46,16 @@ def _finding(trace: Trace, steps: dict[int, Step], last_equal: dict[int, Step]) 
     which = words.first_few([f"`{name}`" for name in names], 1) or "the parameters"
 
     number = iteration_of(first, every[rank]).number
-    message = f"the replicas differ after optimizer step {number}"
+    message = f"the ranks' weights differ after optimizer step {number}"
     message += f"{words.at_line(first.stack)}, in {which}."
     equal_at = iteration_of(last_equal[rank], every[rank]).number if rank in last_equal else 0
     if 0 < equal_at < number - 1:
-        message += f" At step {equal_at}, the last one checked, they were equal."
+        message += (
+            f" They were still equal at step {equal_at}, the previous step that ddplab checked."
+        )
     sites = SiteTable(trace)
     for r, step in steps.items():
-        sites.place([r], step.stack, "has other weights" if r in odd else "stepped")
+        sites.place([r], step.stack, "has different weights" if r in odd else "stepped")
     within = {r: iteration_of(step, every[r]) for r, step in steps.items()}
     why, fix = _reason(trace, steps, within, names)
     return Finding(
@@ -69,8 +71,8 @@ def _reason(
         return (
             f"`{added_later[0]}` was put into the model after it was wrapped, so DDP does not "
             "average its gradient.",
-            "add or replace parameters before you wrap the model. After that, change their values "
-            "in place, with `load_state_dict` or `copy_`.",
+            "add or replace parameters before you wrap the model in DDP. After that, change "
+            "their values only in place, with `load_state_dict` or `copy_`.",
         )
     for rank, step in steps.items():
         calls = (trace.call(rank, i) for i in range(within[rank].calls_before, step.calls))
@@ -79,13 +81,15 @@ def _reason(
     if len({step.settings for step in steps.values()}) > 1:
         return (
             "The optimizers' settings, such as the learning rate, differ between ranks.",
-            "step the scheduler on every rank, and with the same metric: all_reduce it first.",
+            "step the scheduler on every rank. If the scheduler takes a metric, all_reduce the "
+            "metric first, so that every rank passes the same value.",
         )
     return (
-        "The trace does not show why: backward() did communicate, and the optimizers' settings "
-        "agree. Look for weights or optimizer state loaded on one rank, or gradients changed "
-        "after backward().",
-        "make every change to the model and the optimizer on every rank, and wrap the model last.",
+        "ddplab could not see why: backward() did communicate, and the optimizers' settings "
+        "agree. Look for weights or optimizer state that were loaded on one rank, or for "
+        "gradients that were changed after backward().",
+        "make every change to the model and the optimizer on every rank, and finish building the "
+        "model before you wrap it in DDP.",
     )
 
 
@@ -97,16 +101,18 @@ def _why_not_averaged(step: Step, knows_its_forwards: bool) -> tuple[str, str]:
         )
     if knows_its_forwards and not step.synced:
         return (
-            "Each forward pass of that step ran under no_sync(), so nothing was averaged.",
-            "run the last forward and backward before each step outside `no_sync()`. For local "
-            "SGD, where this is meant, ignore this kind.",
+            "Every forward pass of that step ran under no_sync(), so the gradients were not "
+            "averaged.",
+            "run the last forward and backward pass of each step outside `no_sync()`. If you "
+            "mean to skip the averaging, as in local SGD, hide this finding with `--ignore "
+            "replicas-diverged`.",
         )
     return (
-        "No gradient was averaged in that step: backward() made no all_reduce. That happens if a "
-        "wrapped model is converted or moved, which drops DDP's hooks, or if the loss misses a "
-        "parameter.",
-        "convert or move a copy of the model, or wrap it anew afterwards. Check that the loss "
-        "depends on all parameters.",
+        "No gradient was averaged in that step, because backward() made no all_reduce. That "
+        "happens if the loss does not use some parameter. It also happens if you convert or move "
+        "a model after wrapping it, which removes DDP's hooks.",
+        "check that the loss depends on all parameters. If you need to convert or move the "
+        "model, do that to a copy, or wrap the model in DDP again afterwards.",
     )
 
 
@@ -196,19 +202,20 @@ def _finding_without_ddp(
     sites = SiteTable(trace)
     for rank, fact in check.items():
         is_odd = fact.parameters != first.parameters
-        sites.place([rank], fact.stack, "has other weights" if is_odd else "stepped")
+        sites.place([rank], fact.stack, "has different weights" if is_odd else "stepped")
     if trace.ranks[0].all(Model):
         fix = "put these parameters into the module that you wrap, or wrap their own module in DDP."
     else:
         fix = "wrap the model in `DistributedDataParallel`, and train through the wrapper."
     return Finding(
         kind,
-        f"the replicas differ after optimizer step {step}{words.at_line(first.stack)}: DDP does "
-        f"not hold {words.plural(len(start.shapes), 'parameter')} that it trains, of shape "
+        f"the ranks' weights differ after optimizer step {step}{words.at_line(first.stack)}: the "
+        f"optimizer trains {words.plural(len(start.shapes), 'parameter')} outside DDP, of shape "
         f"{words.first_few(shapes, 3)}.",
-        f"{fix} If the ranks are meant to train apart, ignore this kind.",
+        f"{fix} If each rank is meant to train its own weights, hide this finding with `--ignore "
+        "replicas-diverged`.",
         sites.rows(),
-        "The ranks started from equal weights and settings, and trained on different data. No "
-        "call was seen that could have averaged these gradients or weights.",
+        "The ranks started from equal weights and settings, and trained on different data. "
+        "ddplab saw no call that could have averaged these gradients or weights.",
         onset=Onset(0, first.calls, step),
     )

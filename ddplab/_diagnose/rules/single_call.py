@@ -14,7 +14,7 @@ from ddplab._diagnose.evidence import (
     first_on_each_line,
 )
 from ddplab._trace import words
-from ddplab._trace.events import Frame, Misplaced
+from ddplab._trace.events import Misplaced
 from ddplab._trace.findings import WRONG_DEVICE, Finding, Onset
 
 
@@ -24,11 +24,13 @@ def not_contiguous(evidence: Evidence) -> TimedFindings:
     for time, call, calls in first_on_each_line(trace, lambda c: c.has_gaps, lambda *_: True):
         finding = Finding(
             "not-contiguous",
-            f"{words.ranks(calls)} gave {call.name} a tensor with gaps{words.at_line(call.stack)}.",
-            "pass `tensor.contiguous()`, and copy the result back if the original needs it.",
+            f"{words.ranks(calls)} gave {call.name} a tensor that is not "
+            f"contiguous{words.at_line(call.stack)}.",
+            "pass `tensor.contiguous()`. That makes a copy, so copy the result back if you need "
+            "it in the original tensor.",
             SiteTable(trace).calls(calls).rows(),
-            "A column or a strided slice skips memory. Gloo ignores that, and works on the "
-            "elements that follow the first one: the wrong ones.",
+            "The elements of a column or a strided slice are not next to each other in memory. "
+            "Gloo assumes that they are, so it reads and writes the wrong elements.",
             onset=Onset(*min(calls.items())),
         )
         yield time, finding
@@ -44,7 +46,7 @@ def unwaited(evidence: Evidence) -> TimedFindings:
         where = trace.locate(rank, index)
         # Ignore a call that has no partner. A program may post an irecv for a message that turns
         # out not to be needed.
-        return where is not None and len(trace.meeting(*where)) > 1
+        return where is not None and len(trace.matched_calls(*where)) > 1
 
     for time, call, calls in first_on_each_line(trace, lambda c: c.needs_wait, is_forgotten):
         finding = Finding(
@@ -53,7 +55,8 @@ def unwaited(evidence: Evidence) -> TimedFindings:
             f"{words.at_line(call.stack)}.",
             "keep the handle, and call `.wait()` on it before you read or change the tensor.",
             SiteTable(trace).calls(calls).rows(),
-            "Until then the tensor may hold the old values, the new ones, or a mixture.",
+            "Until `.wait()` returns, the tensor may hold the old values, the new values, or a "
+            "mixture.",
             onset=Onset(*min(calls.items())),
         )
         yield time, finding
@@ -62,7 +65,7 @@ def unwaited(evidence: Evidence) -> TimedFindings:
 # Tensors on the wrong device
 
 
-_SIMULATED = "The GPUs were pretended: ddplab tracked where each tensor would be."
+_SIMULATED = "The GPUs were simulated: ddplab tracked which device each tensor would be on."
 
 
 def wrong_device(evidence: Evidence) -> TimedFindings:
@@ -76,14 +79,10 @@ def wrong_device(evidence: Evidence) -> TimedFindings:
         sites = SiteTable(trace).place(ranks, fact.stack, f"refused in {fact.op}")
         if fact.made:
             thing = "model" if fact.op == "DistributedDataParallel" else "CPU tensor"
-            message += f" The {thing} comes from {_origin(fact.made[0])}."
-            sites.place(ranks, fact.made, "made it on the CPU")
+            message += f" The {thing} comes from {words.line_of(fact.made[0])}."
+            sites.place(ranks, fact.made, "made the tensor on the CPU")
         time = min(trace.ranks[rank].failed_at or 0.0 for rank in ranks)
         yield time, Finding(WRONG_DEVICE, message, fix, sites.rows(), f"{why} {_SIMULATED}")
-
-
-def _origin(made: Frame) -> str:
-    return f"line {made.line}" + (f", in {made.function}()" if made.function.isidentifier() else "")
 
 
 def _wrong_device_text(fact: Misplaced) -> Explanation:
@@ -91,50 +90,58 @@ def _wrong_device_text(fact: Misplaced) -> Explanation:
         return (
             "wrapped a model in DDP with a parameter still on the CPU",
             "DDP moves a batch to the GPU, but never the model.",
-            "call `model.to(device)` before you wrap it, and after you add its last layer.",
+            "call `model.to(device)` after you add the model's last layer, and before you wrap "
+            "the model in DDP.",
         )
     if fact.how == "nccl":
         return (
             f"gave a CPU tensor to NCCL's {fact.op}",
-            "NCCL takes GPU tensors only. Older versions of PyTorch say "
-            '"Tensors must be CUDA and dense" here. gloo takes both kinds, and so hides this.',
+            'NCCL works only with GPU tensors. Older versions of PyTorch say "Tensors must be '
+            'CUDA and dense" here. gloo accepts CPU tensors too, so this bug does not show with '
+            "gloo.",
             "move the tensor with `.to(device)` first, or send it through a gloo group.",
         )
     if fact.how == "two GPUs":
         return (
             f"mixed tensors of two GPUs in {fact.op}",
-            '"cuda" means GPU 0 until `set_device` is called, and a tensor that was saved or '
-            "gathered as an object comes back on the GPU that it left.",
-            "call `torch.cuda.set_device(local_rank)` first, and write no GPU's number by hand. "
-            "Load with `map_location`, and move tensors to the CPU before you gather objects.",
+            '"cuda" means GPU 0 until you call `set_device`. Also, a tensor that was saved, or '
+            "gathered as an object, is restored on the GPU that it came from.",
+            "call `torch.cuda.set_device(local_rank)` first, and do not hard-code a GPU's "
+            "number. Load with `map_location`, and move tensors to the CPU before you gather "
+            "them as objects.",
         )
     if fact.how == "lengths":
         return (
             "gave pack_padded_sequence its lengths on the GPU",
-            "The CPU lays out the packed batch, so it needs the lengths itself.",
+            "The layout of the packed batch is computed on the CPU, so the lengths must be on "
+            "the CPU.",
             "pass `lengths.cpu()`.",
         )
     if fact.how == "generator":
         return (
-            f"gave {fact.op} a generator of another device",
+            f"gave {fact.op} a generator that belongs to a different device",
             "A generator draws numbers only on the device for which it was made.",
-            "make it with `torch.Generator(device)`, or draw on its device and move the result.",
+            "create the generator with `torch.Generator(device)`. Or draw the numbers on the "
+            "generator's device, and then move them.",
         )
     if fact.how == "numpy":
         return (
             "handed a GPU tensor to NumPy",
-            "NumPy, and what is built on it such as scikit-learn, reads only the CPU's memory.",
+            "NumPy can read only CPU memory. The same goes for libraries built on NumPy, such as "
+            "scikit-learn.",
             "write `tensor.detach().cpu().numpy()`.",
         )
     if fact.how == "indices":
         return (
             "indexed a CPU tensor with a GPU tensor",
-            "A GPU tensor may have its indices on the CPU, but not the other way round.",
+            "You can index a GPU tensor with a CPU tensor, but not the other way round.",
             "move the tensor to the GPU, or the indices to the CPU with `.cpu()`.",
         )
     return (
         f"mixed CPU and GPU tensors in {fact.op}",
-        "An operation runs on one device, and PyTorch moves no tensor by itself.",
-        "make that tensor with `device=`, or move it with `x = x.to(device)`. A tensor that a "
-        "module keeps follows the module only as a parameter or through `register_buffer`.",
+        "All tensors in an operation must be on the same device, and PyTorch does not move them "
+        "for you.",
+        "create the CPU tensor with `device=`, or move it with `x = x.to(device)`. If the tensor "
+        "belongs to a module, make it a parameter or use `register_buffer`, so that "
+        "`model.to(device)` moves it.",
     )

@@ -31,23 +31,41 @@ def _wait_cycle_text(trace: Trace, cause: Cause, call: Call) -> Explanation:
         links[2:-1] = ["for the next, and so on to the last"]
     message = f"rank {next(iter(cause.waits_for))} waits " + ", which waits ".join(links) + "."
     ops = {call.op for call in calls.values()}
-    why = "Each rank would make the call that frees the next one only after its own has ended."
+    why = (
+        "This is a deadlock. Each of these ranks is blocked until the next rank makes a matching "
+        "call, but that rank is blocked too."
+    )
     if ops == {"send", "recv"} and len(calls) == 2:
-        why = "A send meets a receive only if they agree on peer, group and tag."
-        fix = "pass the same tag and group on both sides, and keep the messages in one order."
+        why = (
+            "A send is matched with a receive only if the two calls agree on the peer, the group "
+            "and the tag."
+        )
+        fix = (
+            "pass the same tag and group on both sides, and send and receive the messages in the "
+            "same order."
+        )
     elif ops == {"send"}:
         fix = "start the send with isend, then receive, then wait. Or let one rank receive first."
     elif ops == {"recv"}:
         fix = "let one rank send first. Or start the receive with irecv, then send, then wait."
     else:
-        fix = "make these calls in one order on all ranks, and check that each has its partner."
+        fix = (
+            "make these calls in the same order on all ranks, and check that each call has a "
+            "matching call on the other ranks."
+        )
     if cause.is_replayed:
         message = f"if each call waits for the one before it, {message}"
-        why += " These calls returned once they were queued, so ddplab replayed them in order."
+        why += (
+            " These calls returned as soon as they were queued, so ddplab found the deadlock by "
+            "replaying them in order."
+        )
     if cause.is_replayed and ops <= {"send", "recv"} and len(ops) == 1:
         fix = "let one rank send first and its peer receive first, or use batch_isend_irecv."
     if any(call.origin != "user" for call in calls.values()):
-        fix = "run the lines above in one order on all ranks, and check that each has its partner."
+        fix = (
+            "run the lines above in the same order on all ranks, and check that each call has a "
+            "matching call on the other ranks."
+        )
     return message, why, fix
 
 
@@ -79,11 +97,11 @@ def _out_of_time(trace: Trace) -> Finding:
     parts = [f"{ranks_do(members, 'wait')} in {name}" for name, members in by_call.items()]
     for stack, members in group_by(running, lambda rank: trace.ranks[rank].stood[:1]).items():
         parts.append(f"{ranks_do(members, 'are')} still running{words.at_line(stack)}")
-    message = (first_few(parts, 6) or "no rank is left to wait for") + "."
+    message = (first_few(parts, 6) or "no rank was still waiting or running") + "."
 
-    why = "Nothing proves a hang: with more time the run might have finished."
+    why = "ddplab could not prove a hang. With more time, the run might have finished."
     late = sorted(awaited.intersection(running)) or running
-    fix = f"see what keeps {ranks(late or waiting)} there. If it is only slow, "
+    fix = f"find out what is holding up {ranks(late or waiting)}. If the work is only slow, "
     if late and all(summary.blocking_fault(trace.ranks[rank]) for rank in late):
         why += f" An injected delay was holding {ranks(late)}."
         fix = "shorten the delay, or "
@@ -96,7 +114,10 @@ def _out_of_time(trace: Trace) -> Finding:
     else:
         fix += f"raise the timeout, now {trace.limit:g} s."
     if threaded := [r for r in waiting if trace.ranks[r].helpers or trace.ranks[r].daemons]:
-        why += f" Another thread is alive in {ranks(threaded)}, and could yet make a call."
+        why += (
+            f" Another thread is still running in {ranks(threaded)}, and that thread could still "
+            "make the missing call."
+        )
     return Finding("stalled", message, fix, SiteTable(trace).with_final_states().rows(), why)
 
 
@@ -118,12 +139,16 @@ def _without_ending(trace: Trace) -> Finding:
         parts.append(f"{ranks_do(late, 'are')} behind the others")
     if missing:
         parts.append(f"{ranks_do(missing, 'have')} no file")
-    fix = "if the job still runs, explain it again to see whether it moves, and run `py-spy dump` "
+    fix = (
+        "if the job is still running, run `ddplab explain` again to see whether it has moved on, "
+        "and run `py-spy dump` "
+    )
     return Finding(
         "stalled",
-        (listing(parts) or "all ranks have made the same calls, and none is seen to wait") + ".",
+        (listing(parts) or "all ranks have made the same calls, and no rank seems to be waiting")
+        + ".",
         fix + f"on {ranks(late or missing) if late or missing else 'each rank'}.",
         SiteTable(trace).with_final_states().rows(),
-        "The files show no ending, and nothing in them proves a hang. A rank that is slow looks "
-        "the same as one that was killed.",
+        "The files do not show how the job ended, and nothing in them proves a hang. In these "
+        "files, a slow rank looks the same as a rank that was killed.",
     )

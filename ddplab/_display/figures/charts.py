@@ -22,7 +22,7 @@ _SMALLEST = 1e-9  # A logarithmic axis cannot show 0, so smaller differences are
 _STAGES = {
     "data": "the samples differ",
     "gradient": "the gradients differ",
-    "update": "equal gradients give other weights",
+    "update": "equal gradients give different weights",
     "buffers": "the buffers differ",
 }
 
@@ -125,7 +125,9 @@ def _comparison_title(comparison: Comparison, finding: Finding | None) -> str:
     if finding.stage == "output":
         after = f" after step {finding.step:,}" if finding.step else ""
         return f"The gradients that were compared agree, but a result{after} differs"
-    return f"The runs part at step {finding.step or 1:,}, where {_STAGES[finding.stage or 'data']}"
+    return (
+        f"The runs diverge at step {finding.step or 1:,}, where {_STAGES[finding.stage or 'data']}"
+    )
 
 
 def _style_step_axes(axes: Axes, heading: str) -> None:

@@ -39,7 +39,9 @@ Rows = Sequence[Sequence[int]]  # for each rank, its values
 _GPU_SIZE = 340, 116  # width and height, in pixels
 _NODE_HEIGHT, _NETWORK_HEIGHT = 166, 84
 _LINK_COLOUR = "#DCE6F0"
-_ONLY_A_DRAWING = "The GPUs and nodes are a drawing: each card was a CPU process on this machine."
+_ONLY_A_DRAWING = (
+    "The GPUs and nodes are only drawn. Each GPU was really a CPU process on this machine."
+)
 _VERTICAL_RADII = {2: 130, 3: 190, 4: 215, 5: 265, 6: 300}  # pixels, by the number of ranks
 _MESSAGE_CELL = 19  # the side of one square in a message, in pixels
 
@@ -72,14 +74,14 @@ def collective_between_gpus(title: str, before: Rows, after: Rows) -> Picture:
             _draw_values(canvas, left + 76, y, values[rank])
         for sender in {owner for value in after[rank] for owner in _owners_of(value)} - {rank}:
             canvas.arrow(*_arrow_ends(gpus[sender], gpus[rank]), rank_colour(sender), zorder=4)
-    note = "An arrow shows whose data ends up where. A backend may pass it on by other routes. "
+    note = "Arrows show where each rank's data ends up. The backend may use other routes. "
     return canvas.finish(canvas.paragraph(bottom + 8, note + _ONLY_A_DRAWING) + MARGIN)
 
 
 def barrier(times: Sequence[tuple[float, float]]) -> Picture:
     """A barrier between GPUs. `times` says when each rank entered and left it, in seconds."""
     last = max(range(len(times)), key=lambda rank: times[rank][0])
-    canvas = Canvas(f"barrier: no data moves, and nobody leaves until rank {last} has come")
+    canvas = Canvas(f"barrier: no data moves, and no rank leaves until rank {last} has arrived")
     gpus, bottom = _draw_nodes(canvas, len(times))
     for (left, top, _, _), (came, went) in zip(gpus, times, strict=True):
         for y, name, seconds in ((top + 52, "came", came), (top + 92, "left", went)):
@@ -89,7 +91,7 @@ def barrier(times: Sequence[tuple[float, float]]) -> Picture:
         ends = _arrow_ends(gpus[sender], gpus[receiver])
         colour, zorder = (INK, 5) if sender == last else (FAINT, 4)
         canvas.arrow(*ends, colour, lw=2, zorder=zorder)
-    note = 'An arrow is the news "I am here". A backend may pass it on by other routes. '
+    note = 'Each arrow is the message "I have arrived". The backend may use other routes. '
     return canvas.finish(canvas.paragraph(bottom + 8, note + _ONLY_A_DRAWING) + MARGIN)
 
 

@@ -60,8 +60,8 @@ def draw(timings: Sequence[Timing]) -> Picture:
         "a bucket's all_reduce": {"fc": INK},
     }
     note = (
-        "Measured on CPUs, where communication takes cores from computation. So the overlap shows "
-        "here, but it need not save time."
+        "Measured on CPUs, where communication and computation share the same cores. So you can "
+        "see the overlap here, but it may not save any time."
     )
     return canvas.finish(canvas.paragraph(canvas.legend(y + 28, keys) + 6, note) + MARGIN)
 
@@ -72,7 +72,7 @@ def _title(timing: Timing) -> str:
     if count == 1:
         return f"One bucket of {size}: nothing is sent until backward has every gradient"
     return (
-        f"{early} of {count} buckets, of up to {size}, set off while backward was still computing"
+        f"{early} of {count} buckets, of up to {size}, were sent while backward was still computing"
     )
 
 

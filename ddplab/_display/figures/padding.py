@@ -85,7 +85,7 @@ def sampler_grid(shards: Sequence[Sequence[int]], length: int, batch_size: int) 
     if dropped:
         note = f"Dropped: {dropped}"
     elif repeats:
-        note = "Hatched: a repeat, as padding"
+        note = "Hatched: a sample repeated as padding"
     else:
         note = " "  # A blank line keeps the layout the same.
     figure.supxlabel(note, size=12, color=ALARM if dropped else FAINT)

@@ -17,21 +17,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ddplab._diagnose.rank_state import is_fallout, timed_out
+from ddplab._diagnose.rank_state import has_secondary_error, timed_out
 from ddplab._trace import words
 from ddplab._trace.events import Frame
-from ddplab._trace.findings import Finding
+from ddplab._trace.findings import KNOWN_ERROR, RANK_FAILED, Finding
 from ddplab._trace.report import Report, Shown
 from ddplab._trace.user_files import library_of
 
-_LEADS = {"ok": "Finished, but", "failed": "Failed:", "hung": "Hung:", "timeout": "Timed out:"}
+_LEADS = {"failed": "Failed:", "hung": "Hung:", "timeout": "Timed out:"}
 _MOST_ROWS = 12
 _MARKS = {"ran": "●", "here": "▶", "later": "▷", "awaited": "◆", "": ""}
 _LEGEND = {
-    "●": "ran it, from the parting on",
-    "▶": "is there now",
-    "▷": "is there now, in a later pass",
-    "◆": "waits for the call that it started there",
+    "●": "this rank ran the line",
+    "▶": "is on the line now",
+    "▷": "is on the line now, in a later pass",
+    "◆": "waits for the call that it started on the line",
 }
 # Output with more than _MOST_LINES lines is folded. More lines stay visible at the end than at the
 # start, because a traceback comes last.
@@ -76,7 +76,7 @@ class Section(NamedTuple):
 
 
 def sections(report: Report) -> list[Section]:
-    lead = _LEADS.get(report.status, "Unfinished:")
+    lead = "Finished, but" if report.has_finished else _LEADS.get(report.status, "Unfinished:")
     if report.trace.cutoff == "interrupt" and report.status != "ok":
         lead = "Interrupted:"
     if report.is_about_a_comparison:
@@ -88,7 +88,7 @@ def sections(report: Report) -> list[Section]:
         reason = report.comparison.reason if report.comparison else report.doubt
         return [Section(plain(textwrap.fill(f"Inconclusive: {reason}", 100)), [])]
     if not report.findings:
-        return [Section(f"{lead} no finding is left to show.", [])]
+        return [Section(f"{lead} there is no finding to show.", [])]
     return [
         Section(
             plain(f"{'Also:' if number else lead} {finding.message}"),
@@ -116,7 +116,7 @@ def _rows(finding: Finding) -> list[Row]:
         with_file = with_file or any(file != finding.parted.file for file, _ in functions)
     rows = []
     for site, frames in zip(sites, shown, strict=True):
-        places = [(plain(words.place(f, with_file=with_file)), plain(f.source)) for f in frames]
+        places = [(plain(_place(f, with_file)), plain(f.source)) for f in frames]
         first, *callers = places or [("", "")]
         who = words.ranks(site.ranks, short=True) if site.ranks else ""  # A log may name none.
         rows.append(Row(site.ranks, who, plain(site.what), site.detail, *first))
@@ -124,6 +124,10 @@ def _rows(finding: Finding) -> list[Row]:
     if hidden := len(finding.sites) - len(sites):
         rows.append(Row([], "", f"and {words.plural(hidden, 'more place')}", "", "", ""))
     return rows
+
+
+def _place(frame: Frame, with_file: bool) -> str:
+    return f"{words.file_of(frame)}, line {frame.line}" if with_file else f"line {frame.line}"
 
 
 def _shown_frames(stack: list[Frame], shared: set[Frame]) -> list[Frame]:
@@ -157,9 +161,18 @@ def legend(section: Section) -> str:
 def remarks(report: Report) -> list[str]:
     """The lines below the findings. If there is no finding, the headline says what was checked."""
     lines = [f"Note: {note}" for note in report.notes]
+    if _numbers_a_step(report):
+        lines.append("Steps, and passes through a loop, are counted from 1.")
     if report.checked and not report.is_clean:
         lines.append(f"Checked: {report.checked}.")
     return list(map(plain, lines))
+
+
+def _numbers_a_step(report: Report) -> bool:
+    # These two kinds quote the program's own text, which may count its steps from 0.
+    said = [f.message for f in report.findings if f.kind not in (RANK_FAILED, KNOWN_ERROR)]
+    said += [*report.notes, report.comparison.reason if report.comparison else ""]
+    return any(re.search(r"\b(step|pass) \d", sentence) for sentence in said)
 
 
 def backend_error(report: Report) -> str:
@@ -167,10 +180,10 @@ def backend_error(report: Report) -> str:
 
     It is left out if there is a "rank-failed" finding, since that finding quotes an error already.
     """
-    if any(finding.kind == "rank-failed" for finding in report.findings):
+    if any(finding.kind == RANK_FAILED for finding in report.findings):
         return ""
     for rank, state in enumerate(report.trace.ranks):
-        if state.error and state.broken and (timed_out(state) or not is_fallout(state)):
+        if state.error and state.broken and (timed_out(state) or not has_secondary_error(state)):
             said = _without_cpp_locations(str(state.error).splitlines()[0])
             return plain(f"The backend's own error, on rank {rank}: {said}")
     return ""
@@ -232,7 +245,7 @@ def condensed(report: Report) -> Report:
     outputs, shown = [], [one for one in report.shown if one.at is None]
     for rank, state in enumerate(report.trace.ranks):
         displays, texts = _split_at_displays(report, rank)
-        if is_fallout(state) and _TRACEBACK_START in texts[-1]:
+        if has_secondary_error(state) and _TRACEBACK_START in texts[-1]:
             texts[-1] = texts[-1].rpartition(_TRACEBACK_START)[0]
         texts = list(map(_condensed_traceback, texts))
         places = itertools.accumulate(map(len, texts))

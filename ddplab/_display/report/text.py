@@ -33,7 +33,7 @@ def pieces(given: list[Piece]) -> str:
     for piece in given:
         first, hidden, last = piece.folded()
         gap = (
-            [f"... {len(hidden):,} more lines, which the run's `outputs` holds ..."]
+            [f"... {len(hidden):,} more lines, which you can read in the run's `outputs` ..."]
             if hidden
             else []
         )
@@ -66,7 +66,7 @@ def _excerpt(section: Section) -> str:
     lines = ["  ".join(heads) + " " * (width + 5) + contents.legend(section)]
     for line in section.excerpt:
         gutter = (mark.center(len(head)) for mark, head in zip(line.marks, heads, strict=True))
-        arrow = "   ◀ they part here" if line.is_divergence else ""
+        arrow = "   ◀ ranks diverge here" if line.is_divergence else ""
         lines.append(f"{'  '.join(gutter)}  {line.number:>{width}} │ {line.source}{arrow}")
     return "\n".join(f"  {line}".rstrip() for line in lines)
 

@@ -150,7 +150,7 @@ def _notable_calls(trace: Trace, rank: int, most: int) -> set[int]:
 
 
 def _matched_at(trace: Trace, stream: Stream, position: int) -> MatchedCalls | None:
-    indices = trace.meeting(stream, position)
+    indices = trace.matched_calls(stream, position)
     states = {rank: trace.ranks[rank] for rank in indices}
     members = trace.members(stream)
     calls = {members.index(rank): trace.call(rank, index) for rank, index in indices.items()}
@@ -337,9 +337,10 @@ def title(report: Report, every: Sequence[Lane], matches: Sequence[MatchedCalls]
     if report.findings:
         onset = report.findings[0].onset
         if onset and onset.step:
-            return f"{finished}, and the trouble was first seen in step {onset.step:,}"
+            return f"{finished}, and the problem was first seen in step {onset.step:,}"
         return (
-            f"{finished}, and the trouble {'was first seen at the mark' if onset else 'is silent'}"
+            f"{finished}, and the problem "
+            f"{'was first seen at the mark' if onset else 'raised no error'}"
         )
     waits = [(seconds_waited(trace, m, rank), n) for n, m in enumerate(matches) for rank in m.calls]
     longest, number = max(waits, default=(0.0, 0))
@@ -366,7 +367,7 @@ def _clause(ranks: list[int], what: str) -> str:
     who = words.ranks(ranks)
     if what.startswith(("waiting", "still")):
         return f"{words.ranks_do(ranks, 'are')} {what}"
-    if what.startswith("the file ends"):
+    if what.startswith("its recording ends"):
         return f"the recording of {who} ends"
     if what == "no file":
         return f"{who} left no file"

@@ -36,7 +36,7 @@ def draw(report: Report, finding: Finding) -> Picture:
     if finding.is_replayed:
         canvas = Canvas(f"Replayed in order, each rank waits for the {whom}")
     else:
-        canvas = Canvas(f"Each rank waits for the {whom}, so none can go on")
+        canvas = Canvas(f"Each rank waits for the {whom}, so no rank can continue")
 
     boxes = [[rank] for rank in finding.cycle]
     # A long cycle does not fit, so the ranks in its middle share one box.
@@ -54,7 +54,7 @@ def draw(report: Report, finding: Finding) -> Picture:
             middle = (left + right) / 2, (top + bottom) / 2
             canvas.text(*middle, f"{len(ranks):,} more ranks", FAINT, ha="center")
 
-    note = "An arrow points at the rank that is waited for."
+    note = "Each arrow points from a waiting rank to the rank that it waits for."
     outside = set(range(len(endings))) - set(finding.cycle)
     for ending, ranks in list(words.group_by(outside, lambda r: str(endings[r])).items())[:3]:
         note += f" Outside the cycle, {words.ranks(ranks)}: {plain(ending)}."

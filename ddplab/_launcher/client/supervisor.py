@@ -204,8 +204,8 @@ class _Supervisor:
                     return True
                 case protocol.Signalled(name):
                     raise LaunchError(
-                        f"The process that keeps the ranks was killed by {name}, "
-                        "so they were ended too."
+                        f"ddplab's helper process was killed by {name}, so the ranks were ended "
+                        "too."
                     )
                 case protocol.AgentGone():
                     raise self._without_agent()
@@ -236,7 +236,7 @@ class _Supervisor:
                 "Check that `import torch` works in a new interpreter."
             )
         system.kill_group(self._agent)  # The reaper may have been killed too.
-        return LaunchError("The process that keeps the ranks was killed, so they were ended too.")
+        return LaunchError("ddplab's helper process was killed, so the ranks were ended too.")
 
     def _clean_up(self) -> None:
         if self._folder is None:

@@ -7,7 +7,7 @@ will never come. Before the run is ended, `Quiescence` checks that those process
 from collections.abc import Callable, Collection
 
 from ddplab._diagnose.deadlock import stuck_ranks
-from ddplab._diagnose.rank_state import is_fallout, open_waits, timed_out
+from ddplab._diagnose.rank_state import has_secondary_error, open_waits, timed_out
 from ddplab._launcher.job import START_UP, Options
 from ddplab._trace.trace import Cutoff, Trace
 
@@ -83,7 +83,7 @@ class Termination:
             return True
         if now - self._last_event < _QUIET:
             return False
-        if any(map(timed_out, failed)) and all(map(is_fallout, failed)):
+        if any(map(timed_out, failed)) and all(map(has_secondary_error, failed)):
             # Some ranks timed out on a slow peer. Stop while its stack still shows what is slow,
             # but only once the other waiting ranks have got their errors too.
             return all(s.is_over or not (s.waits or s.failed_at) for s in ranks)

@@ -19,7 +19,7 @@ from ddplab._record import hooks
 from ddplab._record.groups import Groups
 from ddplab._record.recorder import Recorder
 from ddplab._record.sources import Sources
-from ddplab._trace.events import Pretended, Raised, Started
+from ddplab._trace.events import OnSimulatedGpus, Raised, Started
 from ddplab._trace.findings import WRONG_DEVICE
 from ddplab._trace.user_files import PACKAGE
 
@@ -52,7 +52,7 @@ def start_recording(job: Job, recorder: Recorder, folder: Folder, rank: int, siz
         recorder.observers.add(EmulatedLink(options.link, rank, folder.link))
     recorder.open(folder.events(rank), rank, size, Started(time.time()))
     if options.rehearse:
-        recorder.write(Pretended())
+        recorder.write(OnSimulatedGpus())
 
 
 def run(job: Job, recorder: Recorder, program: Callable[[], object]) -> bool:

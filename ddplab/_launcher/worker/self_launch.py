@@ -238,8 +238,8 @@ def _watch_the_group(slot: Slot) -> list[int]:
 def _other_size(slot: Slot, size: int) -> str:
     if slot.is_size_known:
         return (
-            f"{slot.size} of them, for a group of {size}. The others would be on other machines: "
-            "give it the arguments for one machine."
+            f"but only {slot.size} of them, for a group of {size}. The other ranks would be on "
+            "other machines. Give the script the arguments for running on one machine."
         )
     return f"for a group of {size} and not {slot.size}. Pass -n {size}."
 
@@ -307,7 +307,9 @@ class SelfLaunchHooks:
         @patch(private.CREATE_GROUP)
         def create(original: Any, size: int, /, *args: Any, **kwargs: Any) -> Any:
             if self._group_count and size > 1 and os.getpid() == self._pid:
-                raise CannotFollowError("and is one of them itself, which `run` cannot follow.")
+                raise CannotFollowError(
+                    "and acts as one of those ranks itself. `ddplab run` cannot follow that."
+                )
             return original(size, *args, **kwargs)
 
     def _patch_processes(self) -> None:
@@ -348,13 +350,15 @@ class SelfLaunchHooks:
         def start(original: Any, process: Any, args: Any, *rest: Any, **kwargs: Any) -> None:
             words = args if isinstance(args, list | tuple) else str(args).split()
             if is_a_launch([*map(str, words)], script) and not dist.is_initialized():
-                raise CannotFollowError("as subprocesses, which `run` cannot follow.")
+                raise CannotFollowError("as subprocesses. `ddplab run` cannot follow those.")
             original(process, args, *rest, **kwargs)
 
     def _open_group(self, size: int) -> None:
         if not 1 <= size <= MOST_RANKS:
-            advice = " If it counts the GPUs, add --cpu." if size < 1 else ""
-            raise CannotFollowError(f"but {size} of them, and not 1 to {MOST_RANKS}.{advice}")
+            advice = " If the script counts the GPUs, add --cpu." if size < 1 else ""
+            raise CannotFollowError(
+                f"but it starts {size} of them, and ddplab can run only 1 to {MOST_RANKS}.{advice}"
+            )
         self._group_count, self._size, self._group = self._group_count + 1, size, {}
         draft = Folder(self._folder.path / "draft")
         draft.path.mkdir()

@@ -17,7 +17,7 @@ def warn_at_exit(folder: Path) -> None:
         if os.getpid() == pid and not set(folder.glob("*")) - before:
             print(
                 f"ddplab: no rank was recorded in {folder}, since no process called "
-                "init_process_group. If the script found no GPU, rehearse it with "
+                "init_process_group. If the script needs a GPU, try it on simulated GPUs with "
                 "`ddplab run --cpu -n 2`.",
                 file=sys.stderr,
             )

@@ -165,7 +165,10 @@ def _not_yet(exercise: Solve, failure: Attempt) -> Verdict:
     # Mismatched calls can return uninitialised memory, so show the result only if the calls match.
     lines += _describe_failure(failure) or [failure.complaint or ""]
     if failure.passes_alone:
-        lines.append("That was in a series of inputs. Tried again by itself, this one passed.")
+        lines.append(
+            "That failure happened in a series of inputs. When this input was tried by itself, "
+            "it passed."
+        )
     mistake = hints.choose(exercise, failure)
     suspects = [call for calls in failure.calls for call in calls if call.op == mistake.about]
     quoted = _quote(suspects[0].stack) if suspects else []
@@ -248,7 +251,10 @@ def _describe_failure(attempt: Attempt) -> list[str]:
     run, ranks = attempt.run, report_of(attempt.run).trace.ranks
     for finding in run.findings:
         if finding.kind in _FINDINGS_ABOUT_ONE_CALL:
-            return [f"The trace shows that {finding.message}", *_quote(finding.sites[0].stack)]
+            return [
+                f"The recorded calls show that {finding.message}",
+                *_quote(finding.sites[0].stack),
+            ]
     for rank, error in attempt.errors.items():
         if error.type == "EndlessLoop":
             stopped = f"It looks like an endless loop, and was stopped: on rank {rank}, "
@@ -257,7 +263,7 @@ def _describe_failure(attempt: Attempt) -> list[str]:
         if finding.kind == "rank-failed":
             return [f"It fails: {finding.message}"]
     if run.status == "ok" and not run.findings:
-        return [] if attempt.results else ["A rank left its process, instead of returning."]
+        return [] if attempt.results else ["A rank exited its process, instead of returning."]
     leads = {
         "hung": "It hangs:",
         "timeout": f"It was stopped after {report_of(run).trace.limit or 0:g} seconds, unfinished:",

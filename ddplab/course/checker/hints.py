@@ -52,8 +52,8 @@ def _observation(exercise: Solve, failure: Attempt) -> str:
     if size > exercise.sizes[0]:
         return f"it is right on every input with fewer than {size} ranks. What changes with more?"
     return (
-        "work this input out by hand. Then print what each rank holds after each of your lines: "
-        "the verdict shows it."
+        "work this input out by hand. Then print what each rank holds after each of your lines. "
+        "The next check will show what you print."
     )
 
 
@@ -219,8 +219,9 @@ _OBVIOUS = [
     Mistake(
         lambda one: set(_ranks_without_a_result(one)) == {True},
         "what does your function hand back to its caller?",
-        "It gave None. Either it ends without a `return`, or it returns the value of a call that "
-        "has none: a collective writes into the tensor that you give it.",
+        "Your function returned None. Either it ends without a `return`, or it returns the value "
+        "of a collective. A collective returns None, and writes its result into the tensor that "
+        "you give it.",
     ),
     Mistake(
         lambda one: any(_ranks_without_a_result(one)),
@@ -237,7 +238,7 @@ _OBVIOUS = [
 _NO_CALL = Mistake(
     lambda one: bool(one.results) and len(one.calls) > 1 and not any(one.calls),
     "no rank made a call. What should each rank learn from the others?",
-    "Ranks are separate processes, and share no variables. Whatever one knows reaches another "
+    "Ranks are separate processes, and share no variables. Data gets from one rank to another "
     "only through a call of `torch.distributed`.",
 )
 _COMMON = [
@@ -251,8 +252,9 @@ _COMMON = [
     Mistake(
         found("different-arguments"),
         "where does the argument that differs come from, on each rank?",
-        "A call moves bytes, and trusts that all ranks agree on shape, dtype, op and root. It "
-        "neither converts nor pads, so you must make them agree before the call.",
+        "A collective only moves bytes, and assumes that all ranks agree on the shape, dtype, op "
+        "and root. It does not convert or pad anything, so you must make these agree before the "
+        "call.",
     ),
     Mistake(
         found("unwaited"),
@@ -263,13 +265,13 @@ _COMMON = [
     Mistake(
         found("not-contiguous"),
         "which elements lie next to each other in memory?",
-        "A column or a strided slice skips memory. Gloo works on the elements that follow the "
-        "first one, so it needs a tensor without gaps.",
+        "The elements of a column or a strided slice are not next to each other in memory. Gloo "
+        "assumes that they are, so it needs a contiguous tensor.",
     ),
     Mistake(
         _only_empty_ranks_raised,
         "what is special about the input of the rank that raised?",
-        "It has no data, and your code must work for it too.",
+        "That rank has no data, and your code must work for it too.",
     ),
     Mistake(
         lambda one: any(error.stack for error in one.errors.values()),
@@ -287,8 +289,8 @@ _COMMON = [
     Mistake(
         lambda one: bool(one.run.findings) and any(c.is_p2p for cs in one.calls for c in cs),
         "take a rank that waits. Which call of which other rank would let it go on?",
-        "A send ends only when its peer receives, and a receive when its peer sends. Each needs "
-        "its partner, and the partner must not be waiting for something else first.",
+        "A send completes only when its peer receives, and a receive only when its peer sends. "
+        "So the peer must not be blocked in some other call first.",
     ),
     Mistake(
         lambda one: bool(one.run.findings),
@@ -308,13 +310,14 @@ _COMMON = [
     Mistake(
         _scaled(lambda size: size),
         "divide your result by the right one. Where else does that number appear?",
-        "It is too large by a factor of the world size. Either a sum has not been divided, or "
-        "something that all ranks hold alike was added up.",
+        "Your result is too large by a factor of the world size. Either you have not divided a "
+        "sum, or you have added up a value that is the same on every rank.",
     ),
     Mistake(
         _scaled(lambda size: 1 / size),
         "divide the right result by yours. Where else does that number appear?",
-        "It is too small by a factor of the world size, as if it had been averaged once too often.",
+        "Your result is too small by a factor of the world size, as if it had been averaged once "
+        "too often.",
     ),
     Mistake(
         lambda one: bool(_empty_ranks(one)) and any(map(_is_nan, one.results)),
@@ -328,7 +331,7 @@ _COMMON = [
     ),
     Mistake(
         _ranks_disagree,
-        "the ranks return different results, and should return the same. Which value did each "
-        "get from the others, and is that the one that it returns?",
+        "the ranks return different results, but should return the same result. Which value did "
+        "each rank get from the others, and does it return that value?",
     ),
 ]

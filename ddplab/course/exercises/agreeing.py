@@ -145,7 +145,7 @@ EXERCISES = {
         [
             Mistake(
                 one_left_early,
-                "rank 0 has left your function. What are the others still waiting to hear?",
+                "rank 0 has left your function. What are the other ranks still waiting for?",
                 "Rank 0 must make the call whatever `fn` returned or raised, so no exception may "
                 "escape before it.",
             ),
@@ -166,8 +166,8 @@ EXERCISES = {
             Mistake(
                 one_left_early,
                 "count each rank's calls. Why has one made more than another?",
-                "All must make one call for each batch that they yield, and exactly one more, "
-                "in which a rank says that it has run out.",
+                "Every rank must make one call for each batch that it yields. Every rank must "
+                "then make exactly one more call, in which some rank reports that it has run out.",
             ),
             Mistake(
                 lambda one: any(seen[_AHEAD] for seen in one.results),
@@ -190,12 +190,14 @@ EXERCISES = {
             Mistake(
                 _only_some_know,
                 "the ranks give different answers. What has each of them compared?",
-                "A rank that equals rank 0 does not know that a third differs, unless it is told.",
+                "A rank whose weights equal rank 0's does not know that a third rank's weights "
+                "differ, unless you tell it.",
             ),
             otherwise(
                 "is your comparison exact, for every single weight?",
-                "Weights may differ in their last bit, or so that their sum is the same. And the "
-                "mean of equal numbers need not equal them, since a sum is rounded.",
+                "Two weights may differ only in their last bit, and different weights may have "
+                "the same sum. Also, the mean of equal numbers may not equal those numbers, "
+                "because their sum is rounded.",
             ),
         ],
         sizes=(2, 3),
@@ -209,8 +211,8 @@ EXERCISES = {
             Mistake(
                 found("different-arguments"),
                 "what differs between the ranks here, and did your check look at that?",
-                "The check must cover the whole shape and the dtype, and must itself be a call "
-                "that works whatever the tensors are.",
+                "The check must cover the whole shape and the dtype. The check's own collective "
+                "must also work for any tensors.",
             ),
             Mistake(
                 one_left_early,

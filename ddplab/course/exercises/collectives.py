@@ -147,8 +147,9 @@ EXERCISES = {
             Mistake(
                 one_left_early,
                 "the rank that waits needs the others' scores. What are they doing?",
-                "A collective fetches nothing. The other ranks send their part by making the same "
-                "call, even if they have no use for the result.",
+                "A collective cannot fetch data from a rank that does not take part. The other "
+                "ranks send their data by making the same call, even if they have no use for the "
+                "result.",
             ),
             Mistake(
                 all_give(lambda case: case.expected[0]),
@@ -164,27 +165,28 @@ EXERCISES = {
             Mistake(
                 one_left_early,
                 "a rank has left the loop before the others. What did it know that they did not?",
-                "The decision to stop must rest on a value that is the same on every rank, and "
-                "each must make that epoch's call before it leaves.",
+                "The decision to stop must depend on a value that is the same on every rank. "
+                "Every rank must also make that epoch's call before it leaves the loop.",
             ),
             Mistake(
                 all_give(lambda c: _epochs(c.each("losses"), lambda n: n == len(c.given))),
                 "how many ranks are below 0.5 in the epoch in which they should stop?",
-                "Yours stop only if all are. One is enough.",
+                "Your ranks stop only if all of them are below 0.5. One rank should be enough.",
             ),
             Mistake(
                 all_give(lambda case: _epochs(case.each("losses"), lambda count: count == 1)),
                 "how many ranks are below 0.5 in that epoch, and what does your test make of it?",
-                "Yours stop only if exactly one is. A sum of flags counts the ranks.",
+                "Your ranks stop only if exactly one of them is below 0.5. Remember that a sum "
+                "of flags counts the ranks.",
             ),
             Mistake(
                 all_give(lambda case: _epochs(case.each("losses"), below=0.5001)),
-                "look at the loss that made yours stop. Is it below 0.5?",
+                "look at the loss that made your ranks stop. Is it below 0.5?",
             ),
             Mistake(
                 all_give(lambda case: _epochs(case.each("losses")[:1])),
                 "whose loss decides in your version?",
-                "Yours stop by rank 0's losses alone. Any rank's should stop them.",
+                "Your ranks look only at rank 0's losses. A low loss on any rank should stop them.",
             ),
             Mistake(
                 always(_stops_an_epoch_short),
@@ -210,9 +212,9 @@ EXERCISES = {
             Mistake(
                 always(_has_the_names),
                 "which name does each number in your calls stand for, on each rank?",
-                "The values add up to the right total, but have gone to other names. Calls pair "
-                "up by their order. A dict keeps the order in which it was filled, and a set of "
-                "strings has another order in each process.",
+                "The values add up to the right total, but they have ended up under the wrong "
+                "names. Collectives are matched by their order. A dict keeps the order in which "
+                "it was filled, and a set of strings has a different order in each process.",
             ),
         ],
         has_strings=True,

@@ -93,7 +93,7 @@ EXERCISES = {
             Mistake(
                 _fails_only_with(lambda case: torch.ones(1)),
                 "every input that fails has a score of exactly 1. Which bin does it get?",
-                "It is the one border that has no higher bin, and belongs in the last.",
+                "A score of 1 has no higher bin to go into, so it belongs in the last bin.",
             ),
             Mistake(
                 _fails_only_with(lambda case: torch.linspace(0, 1, case.given[0]["bins"] + 1)),
@@ -109,16 +109,18 @@ EXERCISES = {
             Mistake(
                 all_give(lambda case: _share_of_pairs(case, tie=0)),
                 "what does a positive get for a negative in its own bin?",
-                "In yours it gets nothing. Their order is unknown, so the pair counts as a half.",
+                "In your version that pair counts as 0. The order of two scores in one bin is "
+                "unknown, so the pair should count as a half.",
             ),
             Mistake(
                 all_give(lambda case: _share_of_pairs(case, tie=1)),
                 "what does a positive get for a negative in its own bin?",
-                "In yours it wins. Their order is unknown, so the pair counts as a half.",
+                "In your version that pair counts as 1. The order of two scores in one bin is "
+                "unknown, so the pair should count as a half.",
             ),
             Mistake(
                 all_give(lambda case: 1 - case.expected[0]),
-                "add your result to the right one. Which side wins a pair in yours?",
+                "add your result to the correct result. Which side wins a pair in your version?",
             ),
             otherwise(
                 "print both global histograms. Are they right, and then your count of pairs?"

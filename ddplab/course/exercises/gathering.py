@@ -82,8 +82,8 @@ def _stacks(draw: Draw) -> Iterator[Case]:
 
 def _dealt_outputs(draw: Draw) -> Iterator[Case]:
     def case(outputs: Tensor) -> Case:
-        dealt = [outputs[mine] for mine in shards(len(outputs), draw.size, "padded")]
-        return everywhere(outputs, outputs=dealt, length=[len(outputs)] * draw.size)
+        sharded = [outputs[mine] for mine in shards(len(outputs), draw.size, "padded")]
+        return everywhere(outputs, outputs=sharded, length=[len(outputs)] * draw.size)
 
     for length in (2 * draw.size, 2 * draw.size + 1, 3 * draw.size - 1, 1):
         yield case(draw.distinct(length))
@@ -117,7 +117,8 @@ EXERCISES = {
         [
             Mistake(
                 all_give(lambda case: torch.stack(case.each("tensor")[:1] * len(case.given))),
-                "every row is rank 0's. What did the later senders still hold at their turn?",
+                "every row holds rank 0's values. What did the later senders still hold when "
+                "their turn came?",
                 "A broadcast overwrites its tensor on every rank but the source. Either rank 0 "
                 "was the source each time, or the first call has destroyed the others' values.",
             ),
@@ -132,13 +133,15 @@ EXERCISES = {
             Mistake(
                 all_give(lambda c: torch.cat(c.each("outputs"))[: c.given[0]["length"]]),
                 "which rank has the dataset's second sample, and where is that in your result?",
-                "Yours goes rank by rank. The sampler dealt the samples out in turn, so the "
-                "first row of every rank comes before any rank's second.",
+                "Your result lists all of rank 0's rows first. But the sampler hands out the "
+                "samples to the ranks in turn, so every rank's first row comes before any rank's "
+                "second row.",
             ),
             Mistake(
                 lambda one: _has_length(one, 1),
                 "your result is longer than the dataset. What are the extra rows?",
-                "The sampler's padding, which comes last once the rows are in dataset order.",
+                "They are the sampler's padding, which comes last once the rows are in dataset "
+                "order.",
             ),
         ],
         rule=Rule(without("patterns", "accelerate")),
@@ -151,8 +154,8 @@ EXERCISES = {
             Mistake(
                 found("different-arguments"),
                 "what does a rank know of the others' tensors when it makes that call?",
-                "No shape or dtype travels with a collective, so the ranks must agree on them "
-                "before they make it.",
+                "A collective does not send the shape or the dtype, so the ranks must agree on "
+                "both before they make the call.",
             ),
             Mistake(
                 all_give(_padded_scores),
@@ -180,8 +183,8 @@ EXERCISES = {
             Mistake(
                 all_give(lambda case: case.expected[0].unique()),
                 "what if a later sample has a smaller value, or two samples have the same one?",
-                "Your result is the distinct values, sorted. A value says nothing of its place, "
-                "nor of whether it is a repeat. Only its index does.",
+                "Your result is the distinct values, sorted. But a value does not tell you its "
+                "position, or whether it is a repeat. Only its index does.",
             ),
             Mistake(
                 lambda one: _has_length(one, 1),

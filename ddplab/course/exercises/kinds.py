@@ -23,7 +23,7 @@ from torch import Tensor
 
 from ddplab._api.run import Run, report_of
 from ddplab._compare.differences import EXACT, Tolerance, differences
-from ddplab._diagnose.rank_state import is_fallout
+from ddplab._diagnose.rank_state import has_secondary_error
 from ddplab._trace.events import Call, Error
 from ddplab.course import example
 
@@ -209,7 +209,7 @@ class Attempt:
     def errors(self) -> dict[int, Error]:
         """Each rank's error. An error that another rank's failure caused is left out."""
         states = enumerate(report_of(self.run).trace.ranks)
-        return {rank: s.error for rank, s in states if s.error and not is_fallout(s)}
+        return {rank: s.error for rank, s in states if s.error and not has_secondary_error(s)}
 
     @property
     def loops_for_ever(self) -> bool:

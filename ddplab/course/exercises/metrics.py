@@ -33,8 +33,8 @@ def _unweighted(shards: Callable[[Case], list[Tensor]]) -> Mistake:
     return Mistake(
         lambda one: all(map(len, shards(one.case))) and always(fits)(one),
         "how much does one sample of each rank count in your result?",
-        "It equals the mean of the ranks' means, in which a short shard weighs as much as a long "
-        "one. Sums and counts can be added up over the ranks, and means cannot.",
+        "Your result is the mean of the ranks' means, in which a short shard counts as much as a "
+        "long one. You can add up sums and counts over the ranks, but you cannot add up means.",
     )
 
 
@@ -137,8 +137,9 @@ def _is_divided(one: Attempt) -> str | None:
         if len(set(owners)) == size and one.returns([mean] * size):
             return None
     return (
-        "The work is not divided. To see who reads what, each rank got other values this time, "
-        "and the result is no mean in which every loss comes from one rank, and some from each."
+        "The work is not divided among the ranks. To see which rank reads which loss, the check "
+        "gave each rank different values. Each loss should have come from exactly one rank, and "
+        "every rank should have contributed."
     )
 
 
@@ -165,8 +166,9 @@ EXERCISES = {
             Mistake(
                 one_left_early,
                 "count each rank's calls. What does their number depend on?",
-                "Every rank must make the same number, however many losses it has, or none. So "
-                "no call can stand in a loop over them, or after an early return.",
+                "Every rank must make the same number of calls, however many losses it has, even "
+                "none. So you cannot put a call in a loop over the losses, or after an early "
+                "return.",
             ),
         ],
     ),
@@ -183,7 +185,8 @@ EXERCISES = {
             Mistake(
                 always(_counts_absent_classes),
                 "which classes have a recall at all on this input?",
-                "Yours counts a class that no rank has as a zero. It should be left out.",
+                "Your version counts a class with no samples as a recall of zero. Such a class "
+                "should be left out.",
             ),
             Mistake(
                 all_give(lambda case: torch.cat(_hits(case)).mean().item()),
@@ -199,8 +202,8 @@ EXERCISES = {
             Mistake(
                 always(_counts_the_padding),
                 "how many losses went into your mean, and how many are there?",
-                "It equals the mean with the first losses counted twice, which is how "
-                "`DistributedSampler` evens out the shards.",
+                "Your result counts the first losses twice. That is how `DistributedSampler` "
+                "pads the shards to the same length.",
             ),
             _unweighted(_shares),
         ],

@@ -43,7 +43,7 @@ def _errors(draw: Draw) -> Iterator[Case]:
 def _as_metric(kind: Callable[[], Any], predictions: Tensor, targets: Tensor) -> Measured:
     metric = kind()
     if not isinstance(metric, nn.Module):
-        raise TypeError(f"the metric is a {type(metric).__name__}, which is no nn.Module")
+        raise TypeError(f"the metric is a {type(metric).__name__}, which is not an nn.Module")
     metric = pickle.loads(pickle.dumps(metric))
     for start in range(0, len(predictions), 2):  # A rank without data never updates.
         metric.update(predictions[start : start + 2], targets[start : start + 2])
@@ -156,8 +156,8 @@ EXERCISES = {
             Mistake(
                 lambda one: any("pickle" in error.message for error in one.errors.values()),
                 "what does your module hold that another process could not import by name?",
-                "Pickle stores functions and classes by name. A lambda or an inner function has "
-                "none that can be looked up.",
+                "Pickle stores functions and classes by name. A lambda or a nested function has "
+                "no name that another process can import.",
             ),
             Mistake(
                 always(_first_is_right),

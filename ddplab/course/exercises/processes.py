@@ -189,8 +189,8 @@ EXERCISES = {
         rule=Rule(
             _is_in_tensors,
             "which of your attributes grow with the number of strings, and what type are they?",
-            "A list, a bytes object or a NumPy array is copied for each worker. Only a tensor "
-            "is shared, and that goes for the offsets too.",
+            "A list, a bytes object or a NumPy array is copied for each worker. Only a tensor is "
+            "shared, so keep the offsets in a tensor too.",
         ),
         is_local=True,
     ),

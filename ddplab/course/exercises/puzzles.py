@@ -134,13 +134,14 @@ EXERCISES: dict[str, Solve | Break] = {
             Mistake(
                 one_left_early,
                 "a rank has left without the call. Does the rank that waits know that?",
-                "It cannot. Every rank takes part, even one that has nothing to offer.",
+                "The waiting rank cannot know that. So every rank must make the call, even a "
+                "rank that has nothing to contribute.",
             ),
             Mistake(
                 _a_stand_in_wins,
                 "no rank has a score as high as your result. Where did it come from?",
-                "Scores can be any negative number. What a rank without scores puts in must lose "
-                "against all of them.",
+                "A score can be any negative number. So a rank without scores must contribute a "
+                "value that is lower than every possible score.",
             ),
         ],
     ),
@@ -164,8 +165,8 @@ EXERCISES: dict[str, Solve | Break] = {
             Mistake(
                 _reads_its_own_sum,
                 "a rank returned its own sum. What had happened by the time that it read it?",
-                "An asynchronous call only starts the work. Read the very tensor that you gave "
-                "it, and only after you have waited for its handle.",
+                "An asynchronous call only starts the work. Wait for its handle, and then read "
+                "the same tensor that you passed in.",
             ),
         ],
     ),
@@ -187,9 +188,9 @@ EXERCISES: dict[str, Solve | Break] = {
             Mistake(
                 _reduces_bare_counts,
                 "which word does each number in your calls stand for, on each rank?",
-                "Calls pair up by their order, and carry no names. That works only if all ranks go "
-                "through the same words in the same order, and a set of strings has another order "
-                "in each process.",
+                "Collectives are matched by their order, and carry no names. So all ranks must "
+                "go through the same words in the same order. But a set of strings has a "
+                "different order in each process.",
             ),
         ],
         has_strings=True,
@@ -201,10 +202,13 @@ EXERCISES: dict[str, Solve | Break] = {
         _calls_made,
         (
             "work out how many samples each rank has, and then how many batches.",
-            "Uneven shards are not enough. They must differ in their number of batches.",
-            "One way: let the shorter shard fill its last batch exactly, with one sample over.",
+            "Shards of different lengths are not enough. The shards must also differ in their "
+            "number of batches.",
+            "One way: let the shorter shard fill its last batch exactly, so that the longer "
+            "shard has one sample left over.",
         ),
-        "It hangs only if the one extra sample starts a new batch, so it can pass for months.",
+        "The program hangs only if the one extra sample starts a new batch, so this bug can go "
+        "unnoticed for months.",
     ),
     "break_the_logger": Break(
         logging_loop,
@@ -216,7 +220,8 @@ EXERCISES: dict[str, Solve | Break] = {
             "The ranks must hit multiples of 10 a different number of times.",
             "One way: pick a batch of which one rank gets 5 samples, and another 4.",
         ),
-        "A condition round a collective must be the same on every rank: count steps, not samples.",
+        "The condition around a collective must be the same on every rank. So count steps, not "
+        "samples.",
     ),
     "break_the_accuracy": Break(
         padded_accuracy,
@@ -225,9 +230,11 @@ EXERCISES: dict[str, Solve | Break] = {
         _points_off,
         (
             "which samples does the sampler count twice, and how many of them are there?",
-            "It repeats the first samples, up to one fewer than there are ranks.",
-            "One way: have the most repeats in the smallest dataset, and only the repeats right.",
+            "The sampler repeats the first samples. With n ranks, it repeats at most n − 1 of "
+            "them.",
+            "One way: choose the smallest dataset that has the most repeats, and let only the "
+            "repeated samples be predicted correctly.",
         ),
-        "The error is largest on small datasets and many ranks, which is what validation has.",
+        "The error is largest with a small dataset and many ranks, which is common in validation.",
     ),
 }

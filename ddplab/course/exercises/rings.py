@@ -142,19 +142,19 @@ EXERCISES = {
             Mistake(
                 lambda one: _all_wait_in("send", one),
                 "a send ends when its peer receives. Which rank here will be the first to receive?",
-                "None will, since each is in its own send. The circle opens if the ranks do not "
-                "all start with the same call.",
+                "No rank will, because every rank is blocked in its own send. To break the "
+                "deadlock, let at least one rank start with a receive.",
             ),
             Mistake(
                 lambda one: _all_wait_in("recv", one),
                 "a receive ends when its peer sends. Which rank here will be the next to send?",
-                "None will, since each is in its own receive. The circle opens if the ranks do "
-                "not all start with the same call.",
+                "No rank will, because every rank is blocked in its own receive. To break the "
+                "deadlock, let at least one rank start with a send.",
             ),
             Mistake(
                 gives(lambda case: case.each("tensor")[1:] + case.each("tensor")[:1]),
                 "whose tensor did each rank get, and on which side does that rank sit?",
-                "Each got the tensor of rank + 1. Its left neighbour is rank − 1.",
+                "Each rank got the tensor of rank + 1. But its left neighbour is rank − 1.",
             ),
         ],
         sizes=(2, 3, 4, 5),
@@ -168,18 +168,20 @@ EXERCISES = {
             Mistake(
                 gives(_forwarded_totals),
                 "follow one rank's tensor round the ring. How often does it get added?",
-                "This is the result of passing on the running total, which holds tensors that "
-                "the neighbour has already added.",
+                "You get this result if you pass on the running total. That total includes "
+                "tensors that the neighbour has already added.",
             ),
             Mistake(
                 gives(lambda case: _after_steps(case, len(case.given))),
                 "which tensor is in your sum twice, and in which step did it arrive?",
-                "The rank's own is. After n steps a tensor is back where it started.",
+                "The rank's own tensor is added twice, because after n steps a tensor is back "
+                "where it started.",
             ),
             Mistake(
                 gives(lambda case: _after_steps(case, 1)),
                 "whose tensors are in your sum, and whose are not?",
-                "It has the rank's own and its left neighbour's. The others need more steps.",
+                "Your sum has the rank's own tensor and its left neighbour's. The other ranks' "
+                "tensors need more steps to arrive.",
             ),
         ],
         sizes=(2, 3, 4, 5),
@@ -192,15 +194,18 @@ EXERCISES = {
         [
             Mistake(
                 always(_has_one_finished_chunk),
-                "each rank has one chunk right. What should it do with the others' finished ones?",
-                "The reduce-scatter has worked. In the second half a finished chunk goes round, "
-                "and each rank overwrites its own with it, instead of adding.",
+                "each rank has one chunk right. What should it do with the finished chunks of "
+                "the other ranks?",
+                "Your reduce-scatter works. In the second half, the finished chunks travel "
+                "around the ring. Each rank should overwrite its own copy of a chunk with the "
+                "finished one, instead of adding.",
             ),
         ],
         rule=Rule(
             _chunks_round_the_ring,
             "how many steps are needed, and what must a rank send in each, to whom?",
-            "One chunk to its right-hand neighbour, in each of 2(n − 1) steps.",
+            "There are 2(n − 1) steps. In each step, a rank sends one chunk to its right-hand "
+            "neighbour.",
         ),
     ),
     "tree_broadcast": Solve(
@@ -211,7 +216,8 @@ EXERCISES = {
         rule=Rule(
             _in_few_rounds,
             "in each round, which ranks have the tensor, and are they all sending?",
-            "The number of ranks that have it doubles only if each of them sends in every round.",
+            "The number of ranks that have the tensor doubles only if each of them sends in "
+            "every round.",
         ),
     ),
 }

@@ -85,7 +85,7 @@ def _furthest_behind(case: Case) -> list[int]:
 
 
 def _samplers(draw: Draw) -> Iterator[Case]:
-    """These cases have no expected result, because `_deals_anew` accepts any valid shuffle."""
+    """These cases have no expected result, because `_reshuffles` accepts any valid shuffle."""
     for length, epochs in [(24, 2), (24, 3), (36, 1), (61, 5), (96, 12)]:
         yield everywhere([], samples=[length] * draw.size, epochs=[epochs] * draw.size)
 
@@ -95,30 +95,30 @@ def _with_sampler(answer: Callable[..., Any], samples: int, epochs: int) -> Any:
     return answer(DistributedSampler(data), epochs)
 
 
-def _deals(one: Attempt) -> list[list[list[int]]] | None:
+def _epochs(one: Attempt) -> list[list[list[int]]] | None:
     """The sample indices as `[epoch][rank]`, or None if the results do not have that form."""
     try:
         by_epoch = zip(*one.results, strict=True)
-        deals = [[[int(index) for index in order] for order in deal] for deal in by_epoch]
+        orders = [[[int(index) for index in order] for order in by_ranks] for by_ranks in by_epoch]
     except (TypeError, ValueError):
         return None
-    return deals if len(deals) == one.case.given[0]["epochs"] else None
+    return orders if len(orders) == one.case.given[0]["epochs"] else None
 
 
-def _deals_anew(one: Attempt) -> str | None:
+def _reshuffles(one: Attempt) -> str | None:
     samples, epochs = one.case.given[0].values()
-    deals = _deals(one)
-    if deals is None:
+    orders = _epochs(one)
+    if orders is None:
         return f"Each rank should return a list of {epochs} lists of indices."
     share = -(-samples // len(one.results))
-    for epoch, deal in enumerate(deals):
-        if wrong := [len(order) for order in deal if len(order) != share]:
+    for epoch, by_ranks in enumerate(orders):
+        if wrong := [len(order) for order in by_ranks if len(order) != share]:
             return f"In epoch {epoch} a rank has {wrong[0]} indices. The sampler gives it {share}."
-        if missing := set(range(samples)).difference(*deal):
+        if missing := set(range(samples)).difference(*by_ranks):
             return f"In epoch {epoch}, no rank gets index {min(missing)}."
-        if extra := set().union(*deal).difference(range(samples)):
+        if extra := set().union(*by_ranks).difference(range(samples)):
             return f"In epoch {epoch} a rank gets {min(extra)}, which is no index of the dataset."
-    for (a, first), (b, second) in itertools.combinations(enumerate(deals), 2):
+    for (a, first), (b, second) in itertools.combinations(enumerate(orders), 2):
         if first == second:
             return f"Epochs {a} and {b} have the same order."
         if list(map(set, first)) == list(map(set, second)):
@@ -126,9 +126,9 @@ def _deals_anew(one: Attempt) -> str | None:
     return None
 
 
-def _repeats_a_deal(one: Attempt) -> bool:
-    deals = [list(map(sorted, deal)) for deal in _deals(one) or []]
-    return any(first == second for first, second in itertools.combinations(deals, 2))
+def _repeats_an_epoch(one: Attempt) -> bool:
+    orders = [list(map(sorted, by_ranks)) for by_ranks in _epochs(one) or []]
+    return any(first == second for first, second in itertools.combinations(orders, 2))
 
 
 EXERCISES = {
@@ -144,7 +144,8 @@ EXERCISES = {
             Mistake(
                 _sampled("drop_last"),
                 "put the ranks' lists side by side. Is every index there?",
-                "The last samples are left out, so that the shards have one length. They need not.",
+                "Your version leaves out the last samples, so that the shards have the same "
+                "length. Here the shards may have different lengths.",
             ),
         ],
         is_local=True,
@@ -157,7 +158,8 @@ EXERCISES = {
             Mistake(
                 lambda one: len(set(map(len, one.results))) > 1,
                 "count each rank's pairs. What would a collective in each step make of that?",
-                "All ranks need equally many, so the short shards go on from the first sample.",
+                "All ranks need the same number of pairs. So pad a short shard by starting again "
+                "from the first sample.",
             ),
         ],
         is_local=True,
@@ -198,7 +200,8 @@ EXERCISES = {
             Mistake(
                 all_give(_furthest_behind),
                 "those are the ranks with the lowest count. Is that the same as being behind?",
-                "A rank is behind if any other has queued more. If all are level, none is.",
+                "A rank is behind if any other rank has queued more calls. If all counts are "
+                "equal, no rank is behind.",
             ),
         ],
         sizes=(1,),
@@ -210,21 +213,22 @@ EXERCISES = {
         "in each epoch, call `sampler.set_epoch(epoch)` and then take `list(sampler)`.",
         [
             Mistake(
-                _repeats_a_deal,
+                _repeats_an_epoch,
                 "how would the sampler know that a new epoch has begun?",
-                "It draws nothing new by itself. It derives the deal from a seed and an epoch "
-                "number, when you start to read from it.",
+                "The sampler does not reshuffle by itself. When you start to iterate over it, it "
+                "computes the order from a seed and an epoch number.",
             ),
             Mistake(
-                lambda one: _deals(one) is not None,
-                "put the ranks' indices for one epoch side by side. Are they one deal?",
+                lambda one: _epochs(one) is not None,
+                "put the ranks' indices for one epoch side by side. Do they cover the dataset "
+                "exactly once?",
                 "The shards fit together only if all ranks shuffle the whole dataset in the same "
                 "way, and each takes its own part.",
             ),
         ],
         sizes=(2, 3),
         use=_with_sampler,
-        judge=_deals_anew,
+        judge=_reshuffles,
         is_local=True,
     ),
 }

@@ -69,8 +69,9 @@ EXERCISES = {
             Mistake(
                 _only_the_last_has_gradients,
                 "backward has stopped at the last stage. What does the stage before it need?",
-                "Autograd does not follow a tensor to another process. A stage must send back "
-                "the gradient of its input, and the one before goes on from that.",
+                "Autograd does not follow a tensor into another process. Each stage must send "
+                "back the gradient of its input, so that the previous stage can continue "
+                "backward from there.",
             ),
         ],
         use=_as_a_stage,

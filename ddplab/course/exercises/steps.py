@@ -159,8 +159,9 @@ EXERCISES = {
         use=_stepping,
         rule=Rule(
             _sends_the_gradient_once,
-            "which of your backward passes send, and which one has to?",
-            "DDP decides that during the forward pass, so both belong inside `no_sync()`.",
+            "which of your backward passes send gradients, and which one needs to?",
+            "DDP decides during the forward pass whether to send, so the forward and the "
+            "backward pass both belong inside `no_sync()`.",
         ),
     ),
 }

@@ -184,9 +184,10 @@ EXERCISES = {
         use=_accumulated,
         rule=Rule(
             _sends_once,
-            "which of your backward passes send, and which one has to?",
-            "DDP decides during the forward pass whether the next backward pass will send. One "
-            "that does send averages all that has piled up before it.",
+            "which of your backward passes send gradients, and which one needs to?",
+            "DDP decides during the forward pass whether the next backward pass will send "
+            "gradients. A backward pass that sends averages everything that has accumulated so "
+            "far.",
         ),
     ),
     "train_like_one": Solve(
@@ -215,8 +216,8 @@ EXERCISES = {
             Mistake(
                 lambda one: any(seen["weight"].isnan().any() for seen in one.results),
                 "a NaN has reached the weights. In which step, and did every rank know of it?",
-                "One NaN in one rank's gradient spoils the mean on all. The step must be skipped "
-                "whichever rank has the bad batch, and however many do.",
+                "A single NaN in one rank's gradient makes the average NaN on every rank. So all "
+                "ranks must skip the step if any rank has a bad batch.",
             ),
         ],
         sizes=(2, 3),

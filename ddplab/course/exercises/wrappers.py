@@ -152,8 +152,10 @@ EXERCISES = {
         [
             Mistake(
                 lambda one: len(set(one.case.each("seed"))) > 1 and results_differ(one),
-                "these replicas started with different weights. Which of them did you make equal?",
-                "Equal gradients keep replicas equal only if they start equal, frozen layers too.",
+                "the ranks started with different weights. Which of those weights did you make "
+                "equal?",
+                "Equal gradients keep the ranks' weights equal only if those weights start out "
+                "equal. That includes frozen layers.",
             ),
             otherwise(
                 "print a weight after your function, and its gradient in your hook. Is the first "
@@ -186,8 +188,8 @@ EXERCISES = {
         rule=Rule(
             _overlaps,
             "when does each of your calls start, and when do you wait for it?",
-            "A bucket's one call starts in the hook of its last gradient. Waiting belongs after "
-            "backward, or nothing is computed in the meantime.",
+            "Start each bucket's all_reduce in the hook of the bucket's last gradient. Wait for "
+            "it only after backward, so that backward can keep computing in the meantime.",
         ),
     ),
 }

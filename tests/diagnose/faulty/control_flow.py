@@ -158,7 +158,7 @@ def a_rank_leaves_without_a_word(rank):
     dist.all_reduce(one())  # blame
 
 
-@case("uneven-steps", ranks=3, says="Rank 2 left it after 1.")
+@case("uneven-steps", ranks=3, says="Rank 2 left the loop after pass 1.")
 def five_samples_on_three_ranks(rank):
     for _ in range(5)[rank::3]:
         dist.all_gather_object([None] * 3, rank)  # blame
@@ -223,7 +223,7 @@ def exit_with_status_zero_in_the_loop(rank):
             sys.exit(0)
 
 
-@case("uneven-steps", ranks=3, says="Rank 2 left it after 1.")
+@case("uneven-steps", ranks=3, says="Rank 2 left the loop after pass 1.")
 def the_second_forward_is_the_first_to_make_a_call(rank):
     model = DDP(nn.Linear(1, 1))
     for sample in torch.ones(5, 1)[rank::3]:

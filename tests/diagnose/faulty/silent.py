@@ -74,7 +74,7 @@ def scheduler_on_one_rank(rank):
             optimizer.param_groups[0]["lr"] /= 10
 
 
-@silent("replicas-diverged", says="At step 200, the last one checked")
+@silent("replicas-diverged", says="still equal at step 200")
 def weights_changed_on_one_rank_late_in_the_run(rank):
     model, optimizer = learner()
     for step in range(300):
@@ -100,7 +100,11 @@ def one_unsharded_batch(rank):
         optimizer.step()
 
 
-@silent("repeated-samples", ranks=3, says="samples 0 and 1 again: 12 are summed, of 10")
+@silent(
+    "repeated-samples",
+    ranks=3,
+    says="samples 0 and 1 more than once: it sums over 12 samples, but the dataset has 10",
+)
 def no_grad_inside_a_padded_loop(rank):
     total = torch.zeros(())
     for batch in DataLoader(DATA, 2, sampler=DistributedSampler(DATA, shuffle=False)):  # blame
@@ -168,7 +172,7 @@ def split_without_a_seed(rank):
     steps(*learner(), DataLoader(train, 512, sampler=DistributedSampler(train)))
 
 
-@silent("replicas-diverged", says="does not hold 2 parameters")
+@silent("replicas-diverged", says="trains 2 parameters outside DDP")
 def never_wrapped(rank):
     steps(*alone(), DataLoader(MANY, 4, sampler=DistributedSampler(MANY)))
     dist.all_reduce(one())
