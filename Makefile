@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 lab: .venv/course.installed
 	$(BIN)/ddplab lab ddplab-course $(LAB_FLAGS)
 
-# The three tiers of tests. Their markers are described in docs/architecture.md.
+# The three tiers of tests. Their markers are described in CONTRIBUTING.md.
 test: lint
 	$(PYTEST) -m "not slow and not exhaustive"
 

@@ -35,7 +35,7 @@ def pause() -> None:
 
 @mock.patch.object(system, "CAN_FORK", False)
 def after_a_pause() -> None:
-    """Only a system that cannot fork has standbys, so we simulate one."""
+    """Only a system that cannot fork has a prewarmed pool, so we simulate one."""
     ours, theirs, pauses = [], [], []
     ddplab.launch(reduce_once, 4, fresh=True)
     for _ in range(5):
@@ -45,7 +45,7 @@ def after_a_pause() -> None:
     pause()
     held = sum(p.memory_full_info().pss for p in psutil.Process().children(recursive=True))
     connection.drop_pool()
-    row("the pause, until the standbys are ready", spread(pauses))
+    row("the pause, until the pool is ready", spread(pauses))
     row("their memory", f"{held / 1e6:.0f} MB")
     row("fresh launch after it, 4 ranks", spread(ours))
     row("mp.spawn, 4 ranks", spread(theirs))

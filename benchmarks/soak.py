@@ -91,7 +91,7 @@ def many(count: int, kinds: list[str], seed: int) -> str:
     chance, wrong = random.Random(seed), Counter[str]()
     get_ipython().display_pub.publish = lambda *_, **__: None  # noqa: F821 (a thousand pictures)
     if os.environ.get("DDPLAB_FRESH"):
-        system.CAN_FORK = False  # Only a system that cannot fork has standbys.
+        system.CAN_FORK = False  # Only a system that cannot fork has a prewarmed pool.
     for kind in kinds:
         is_right(kind, chance)
     before = usage()

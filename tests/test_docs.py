@@ -7,7 +7,7 @@ import ddplab
 from ddplab._diagnose.rules import KINDS
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("[ns]*/README.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("[ns]*/README.md")]
 TEXTS = {page: page.read_text(encoding="utf-8") for page in sorted(PAGES)}
 LINK = re.compile(r'(?:\]\(|src=")([^)#"]+)')
 EXAMPLES = [
