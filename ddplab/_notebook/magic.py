@@ -18,6 +18,7 @@ from ddplab._api.launch import pass_on_an_interrupt, run_cell, warm_up
 from ddplab._api.run import Run, RunError, report_of
 from ddplab._display import notebook
 from ddplab._launcher.client.prepare import add_running_cell
+from ddplab._launcher.job import Options
 from ddplab._notebook import ipython_syntax, variables
 from ddplab._notebook.cell import Cell, Ending, LeftBehind
 from ddplab._trace.errors import ExplainedError
@@ -28,9 +29,11 @@ def _launch_options(method: Any) -> Any:
     for name, flag in reversed(FLAGS.items()):
         how: dict[str, Any] = {"metavar": flag.metavar, "type": flag.type}
         if flag.metavar is None:
-            how = {"action": "store_true", "default": None}
-        elif flag.repeats:
+            how = {"action": "store_true"}
+        if flag.repeats:
             how |= {"action": "append", "default": []}
+        else:
+            how["default"] = getattr(Options, flag.key)
         method = spec.argument(name, dest=flag.key, help=flag.help, **how)(method)
     return method
 

@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 
 import torch
+from torch.distributions import Distribution
 
 from ddplab._record import private
 
@@ -29,14 +30,17 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 def tensors_in(value: object) -> list[torch.Tensor]:
-    """The plain tensors in a value, however deeply they are nested in dicts, lists and tuples."""
-    return [leaf for leaf in _leaves(value) if isinstance(leaf, torch.Tensor) and is_plain(leaf)]
+    """The plain tensors in a value. Those are the tensors whose checksum we can take."""
+    return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor) and is_plain(leaf)]
 
 
-def _leaves(value: object) -> Iterator[object]:
+def leaves(value: object) -> Iterator[object]:
+    """The values in nested dicts, lists and tuples, and in dataclasses and distributions."""
     if isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _leaves(item)
+            yield from leaves(item)
+    elif isinstance(value, Distribution) or hasattr(type(value), "__dataclass_fields__"):
+        yield from leaves(vars(value)) if hasattr(value, "__dict__") else [value]
     else:
         yield value
 
@@ -79,7 +83,7 @@ def of_batch(batch: object, start: int) -> int | None:
     a dummy if all its elements are equal or, with a single element, if that element is 0 or 1.
     """
     is_varied = False
-    for leaf in _leaves(batch):
+    for leaf in leaves(batch):
         if isinstance(leaf, torch.Tensor) and is_plain(leaf):
             start, flat = of_tensor(leaf, start), leaf.detach().reshape(-1)
             plain = flat[:1] if len(flat) > 1 else flat.bool()

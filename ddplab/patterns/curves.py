@@ -66,10 +66,3 @@ class PrecisionRecallCurve(Exact):
 
     def result(self, world: World) -> Any:
         return self.curves(tally.precision_recall() for tally in self.tallies(world))
-
-
-class GatheredAUROC(Exact):
-    """AUROC from a gather of all scores. The tests check it beside the AUROC in ranking.py."""
-
-    def result(self, world: World) -> Tensor:
-        return self.averaged(tally.auroc() for tally in self.tallies(world))

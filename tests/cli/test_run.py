@@ -60,7 +60,10 @@ def test_a_hang_in_a_module_as_text_json_and_html(tmp_path):
     script = write(tmp_path / "job" / "train.py", START + body)
     done = run("-n", 2, "--json", "r.json", "--html", "r.html", "-m", "job.train")
     assert done.returncode == 1
-    assert "Hung: rank 0 took the branch on line 5 and called all_reduce." in done.stdout
+    assert (
+        "Hung: rank 0 took the branch on line 5 of " in done.stdout
+        and ".py and called all_reduce." in done.stdout
+    )
 
     report = json.loads((tmp_path / "r.json").read_text())
     (finding,) = report.pop("findings")

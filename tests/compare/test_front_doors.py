@@ -104,7 +104,7 @@ def test_a_plain_run_has_no_comparison():
     [{"world_size": 1}, {"disk": 0}, {"disk": "1"}, {"ignore": "differs-from-one-process"}],
 )
 def test_bad_options_are_refused(options):
-    with pytest.raises(ValueError, match=r"needs at least 2|positive number|say nothing"):
+    with pytest.raises(ValueError, match=r"needs at least 2|positive number|cannot be ignored"):
         ddplab.compare(Job(), **options)
 
 

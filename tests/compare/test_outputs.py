@@ -70,7 +70,7 @@ def summed_over_ranks(model):
 def test_an_earlier_reduction_is_not_taken_for_a_numbers_source(evaluate, may_be_of_a_shard):
     run, text = compare(Job(evaluate=evaluate))
     assert run.comparison == "differs", text
-    assert ("one rank's shard alone" in " ".join(text.split())) == may_be_of_a_shard, text
+    assert ("only one rank's shard" in " ".join(text.split())) == may_be_of_a_shard, text
 
 
 def training_metrics(rank, reduce):

@@ -184,7 +184,7 @@ FAULTY = {
     ),
     "clipping by the world size": (
         Job(before_step=clip(lambda: 0.1 / world())),
-        *("update", 1, "clipping?"),
+        *("update", 1, "Is there clipping"),
     ),
     "a schedule": (Job(after_epoch=halve_the_rate_on_ranks), "update", 7, "`lr` is 0.005 on 2"),
     "a scaled rate for the same global batch": (
@@ -198,11 +198,11 @@ FAULTY = {
     ),
     "each rank its own model": (
         unevaluated(wrap=lambda m: m, loader=lambda: [data(4, n).tensors for n in range(3)]),
-        *("update", 1, "rank 1 has others"),
+        *("update", 1, "rank 1 has different weights"),
     ),
     "no sampler": (
         Job(loader=lambda: DataLoader(data(), 4, shuffle=True)),
-        *("data", 1, "They drew 96 samples, and one process 48"),
+        *("data", 1, "The ranks drew 96 samples, and one process drew 48"),
     ),
     "overlapping shards": (Job(loader=first_half_on_every_rank), "data", 1, "never saw samples 24"),
     "overlapping slices": (Job(loader=by_hand_with_a_gap), "data", 1, "samples 4 and 5 more than"),
@@ -238,7 +238,7 @@ def fails_alone():
 
 
 UNCLEAR = {
-    "Random augmentation": Job(loader=lambda: sharded(Augmented(*data().tensors))),
+    "random augmentation": Job(loader=lambda: sharded(Augmented(*data().tensors))),
     "random numbers, other than for dropout": Job(
         loss=lambda model, x, y: F.cross_entropy(model(x) + torch.randn(len(x), 3), y)
     ),

@@ -56,7 +56,7 @@ def verdict(name, source):
     if is_mystery(name):
         with tempfile.TemporaryDirectory() as folder:
             return course.check(name, write(Path(folder, "job.py"), source))
-    file = f"cell-{zlib.crc32(source.encode())}"
+    file = f"In[{zlib.crc32(source.encode())}]"
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
     names = {"__name__": "__main__"}
     exec(IMPORTS, names)

@@ -105,7 +105,7 @@ def test_the_hint_fits_the_mistake(name, old, new, hint):
 
 def test_a_hint_never_asks_for_what_the_task_forbids():
     result = verdict("pass_right", LESSONS["pass_right"].source)
-    assert "rank 0 waits in send to rank 1 (line 4)" in result.message
+    assert "rank 0 waits in send to rank 1 (line 4 in pass_right())" in result.message
     assert "isend" not in result.message + result._repr_html_()
 
 
@@ -166,10 +166,10 @@ def test_an_endless_loop_is_told_as_one(loop):
 
 @pytest.mark.slow
 def test_a_slow_answer_is_not_wrong(monkeypatch):
-    monkeypatch.setattr("ddplab.course.checker.attempts._LIMITS", {"warm": (3, 3), "fresh": (9, 9)})
+    monkeypatch.setattr("ddplab.course.checker.checking._LIMITS", {"warm": (3, 3), "fresh": (9, 9)})
     assert changed("locate", "    return", "    __import__('time').sleep(0.15)\n    return")
     stuck = changed("locate", "    return", "    __import__('time').sleep(600)\n    return")
-    assert not stuck and "rank 0 is still running (line 2)" in stuck.message
+    assert not stuck and "rank 0 is still running (line 2 in locate())" in stuck.message
 
 
 def test_an_answer_that_works_only_once_fails():

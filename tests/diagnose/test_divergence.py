@@ -39,7 +39,8 @@ def test_the_branch_its_step_and_its_excerpt():
     run = ddplab.launch(skips_a_batch, 3, check=False)
     finding, line = run.findings[0], line_of(skips_a_batch, "(1, 1, 37)")
     assert str(run).startswith(
-        f"Hung: at step 138, rank 1 took the branch on line {line} and skipped backward(). Ranks"
+        f"Hung: at step 138, rank 1 took the branch on line {line} of test_divergence.py and "
+        "skipped backward(). Ranks"
     )
     parted = finding.parted
     assert (parted.file, parted.line, parted.ranks, parted.step) == (__file__, line, [1], 138)
@@ -172,7 +173,7 @@ def test_nobody_is_told_to_pad_or_move_a_call_of_fsdp(has_own_shard):
 
     finding = first_finding(program)
     assert finding.parted.line == line_of(Expert.forward, "if is_rare")
-    assert "on every rank" in finding.fix
+    assert "every rank" in finding.fix
     assert not any(word in finding.fix for word in ("pad", "out of the loop", "join", "module("))
 
 

@@ -1,5 +1,6 @@
 """Every run says what was checked, and names a straggler without accusing it."""
 
+import html
 import re
 import time
 from pathlib import Path
@@ -57,7 +58,7 @@ def train(rank, steps, delay=0.0, optimizers=1):
 def test_what_was_checked(program, ranks, checked):
     run = ddplab.launch(lambda rank: [program(rank), None][1], ranks)
     assert (run.checked, run.notes) == (checked, [])
-    assert checked in " ".join(str(run).split()) and checked in as_html(run)
+    assert checked in " ".join(str(run).split()) and checked in html.unescape(as_html(run))
 
 
 def test_a_straggler_is_a_note_and_no_finding():
@@ -121,7 +122,7 @@ def test_each_recommended_lesson_exists():
     ],
 )
 def test_a_lesson_is_recommended_only_if_it_is_about_the_problem(program, lesson):
-    assert lesson_about(ddplab.launch(program).findings[0]) == lesson
+    assert lesson_about(ddplab.launch(program, check=False).findings[0]) == lesson
 
 
 def test_a_report_names_the_file_and_says_how_steps_are_counted():
@@ -130,7 +131,7 @@ def test_a_report_names_the_file_and_says_how_steps_are_counted():
             if rank == 0 or step != 1:
                 dist.all_reduce(torch.ones(1))
 
-    report = str(ddplab.launch(program))
+    report = str(ddplab.launch(program, check=False))
     assert re.search(r"in pass 2 of the loop on line \d+ of test_summary.py", report), report
     assert re.search(r"the branch on line \d+ of test_summary.py", report), report
     assert "are counted from 1" in report

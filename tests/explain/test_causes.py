@@ -73,8 +73,8 @@ MESSAGES = {  # each with a phrase that its explanation must contain
     "ncclInvalidUsage: This usually reflects invalid usage of NCCL library.": "its own GPU",
     "ncclRemoteError: A call failed possibly due to a network error": "network",
     "RuntimeError: CUDA error: unspecified launch failure": "CUDA_LAUNCH_BLOCKING",
-    f"torch.distributed.DistBackendError: {NO_ID}wait timeout after 600000ms": "rank 0 did not",
-    f"{NO_ID.replace('retrieving', 'retreiving')}Socket Timeout": "rank 0 did not",
+    f"torch.distributed.DistBackendError: {NO_ID}wait timeout after 600000ms": "Rank 0 did not",
+    f"{NO_ID.replace('retrieving', 'retreiving')}Socket Timeout": "Rank 0 did not",
     f"RuntimeError: {NO_ID}Connection reset by peer": "lost the connection",
     "RuntimeError: [Rank 0]: Ranks 1, 2 failed to pass monitoredBarrier in 2000 ms": "py-spy",
     "[2] finished collective #8, but didn't join collective #9 (count from 1)": "desync",
@@ -90,7 +90,7 @@ MESSAGES = {  # each with a phrase that its explanation must contain
     "torch.distributed.DistStoreError: wait timeout after 600000ms, keys: /a/0": "same groups",
     "NCCL WARN NET/IB: Got completion from peer a<1> with status=12 opcode=0": "InfiniBand",
     "RuntimeError: Gloo connectFullMesh failed with [pair.cc:144] no error": "GLOO_SOCKET_IFNAME",
-    CLOSED: "had gone",
+    CLOSED: "had exited",
     "torch.distributed.DistNetworkError: Failed to recv, got 0 bytes.": "store closed",
     "RuntimeError: NCCL communicator was aborted on rank 3.": "an earlier timeout",
     "The server socket has failed to bind (errno: 98 - Address already in use).": "harmless",
@@ -123,7 +123,10 @@ def test_every_entry_of_the_catalogue_has_a_message_above():
     ("cause", "said"),
     [
         (KEY_ERROR, RAISED),
-        (traceback("torch.OutOfMemoryError: CUDA out of memory."), 'memory" on rank 1 (train.py'),
+        (
+            traceback("torch.OutOfMemoryError: CUDA out of memory."),
+            'memory" on rank 1 (line 88 of train.py',
+        ),
     ],
 )
 def test_a_cause_comes_first_in_whatever_order_the_logs_are_joined(cause, said):
@@ -231,11 +234,11 @@ def test_an_error_that_training_outlives_is_not_called_a_failure():
         (
             "Exception: process 1 terminated with signal SIGSEGV",
             "local rank 1 was killed",
-            "Native",
+            "Compiled",
         ),
         ("['python', 'a.py'] exits with return code = -9", "a process was killed by", "memory"),
         ("srun: error: node1: task 3: Killed", "a process was killed by SIGKILL", "memory"),
-        ("[rank: 2] Child process with PID 7 terminated with code -11.", "rank 2 was", "Native"),
+        ("[rank: 2] Child process with PID 7 terminated with code -11.", "rank 2 was", "Compiled"),
         ("process rank 2 with PID 0 on node a exited on signal 9 (Killed)", "rank 2 was", "memory"),
         (
             "subprocess.CalledProcessError: Command '['/env/bin/python', 'a.py']' returned "

@@ -121,7 +121,9 @@ def test_a_pickle_runs_no_code(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize(("name", "end", "said"), [("r0", 99, "not a whole"), ("x", None, "whose")])
+@pytest.mark.parametrize(
+    ("name", "end", "said"), [("r0", 99, "not a whole"), ("x", None, "which rank")]
+)
 def test_a_cut_or_nameless_dump(real, tmp_path, name, end, said):
     (tmp_path / name).write_bytes((real / "pickle" / "trace_0").read_bytes()[:end])
     with pytest.raises(ValueError, match=said):

@@ -32,7 +32,7 @@ CLEAN = "epoch 3\n" + timeout(0, op="_ALLGATHER_BASE") + timeout(1) + status(1, 
         ),
         (both(0) + both(1) + both(2, 87), "rank 2 is behind, in all_reduce, call 87."),
         (timeout(0) + timeout(1, 5), "rank 1 in all_reduce, call 5, perhaps of another group."),
-        (timeout(0) + timeout(1, size=7), "rank 1 has another size, 7 elements."),
+        (timeout(0) + timeout(1, size=7), "rank 1 has a different size, 7 elements."),
         (
             timeout(0) + timeout(1).partition("24, NumelOut")[0],
             "1 timed out in all_reduce, call 88.",
@@ -46,7 +46,7 @@ CLEAN = "epoch 3\n" + timeout(0, op="_ALLGATHER_BASE") + timeout(1) + status(1, 
         (timeout(0, op="ALLGATHER", size=3, out=9), "ranks 1 and 2 have no watchdog line."),
         (
             both(0, group="1") + both(1, 5, group="2", member=0),
-            "cannot be compared; rank 0 timed out in all_reduce, call 88; "
+            "numbers its calls separately; rank 0 timed out in all_reduce, call 88; "
             "rank 1 timed out in all_reduce, call 5.",
         ),
         (  # No group is named, but both are rank 0 of their group, so there must be two groups.

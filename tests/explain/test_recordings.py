@@ -151,7 +151,11 @@ def test_a_rank_that_vanished_is_blamed_not_its_peers(files):
     for file in files[1:]:
         events = [["done", 2e9, 0, True], ["raised", 2e9, error], ["finished", 2e9]]
         file.write_text(file.read_text() + "".join(json.dumps(event) + "\n" for event in events))
-    assert ddplab.explain(files[0].parent).findings[0].message.startswith("rank 0 stopped without")
+    assert (
+        ddplab.explain(files[0].parent)
+        .findings[0]
+        .message.startswith("the recording of rank 0 stops")
+    )
 
 
 def test_the_command_writes_its_files_and_reads_a_saved_run(recording, tmp_path, monkeypatch):

@@ -144,8 +144,8 @@ def test_a_script_counts_calls_as_a_function_does(tmp_path):
         (lambda: ddplab.launch(three_calls, faults=[Kill(2)]), "no rank 2 among 2"),
         (lambda: ddplab.launch(three_calls, faults=[(1, 2)]), "list of ddplab.Delay"),
         (lambda: ddplab.launch(three_calls, link=1e6), "must be a ddplab.Link"),
-        (lambda: flags.faults(["1"], []), "such as 1:0.5@3"),
-        (lambda: flags.link("20MB"), "such as 20e6"),
+        (lambda: flags.to_options(2, ["1"], [], None), "such as 1:0.5@3"),
+        (lambda: flags.to_options(2, [], [], "20MB"), "such as 20e6"),
     ],
 )
 def test_bad_input(make, said):

@@ -46,7 +46,7 @@ def test_a_hang_is_shown_with_the_cells_lines_and_does_not_raise(kernel):
 def test_launch_raises_and_the_traceback_has_the_cells_source(kernel, fresh):
     kernel.run("def program(rank):\n    return {}['missing']")
     shown = kernel.run(f"ddplab.launch(program, 1, fresh={fresh})")
-    assert "RunError: Failed: rank 0 raised KeyError (line 2)" in shown["error"]
+    assert "RunError: Failed: rank 0 raised KeyError (line 2 in program())" in shown["error"]
     assert "line 2, in program\n[rank 0]     return {}['missing']" in shown["text/plain"]
 
 

@@ -14,7 +14,7 @@ from torch import nn
 
 import ddplab
 from ddplab import patterns as p
-from ddplab.patterns.curves import GatheredAUROC
+from ddplab.patterns.curves import Exact
 from ddplab.testing import assert_picklable, assert_same_on_any_world_size
 from tests.patterns.helpers import errors_on_ranks, on_ranks
 from tests.patterns.samples import assert_equal, dataset, fed, feed
@@ -24,6 +24,13 @@ BINNED = [p.BinnedROC, p.BinnedPrecisionRecallCurve, p.BinnedAUROC, p.BinnedAver
 ALL = [p.Mean, p.MeanAbsoluteError, p.Accuracy, *SCORED, *BINNED]
 ALL += [functools.partial(p.FunctionMetric, np.dot)]
 SEEDS = range(16)
+
+
+class GatheredAUROC(Exact):
+    """AUROC from a gather of all scores, which checks the tallies behind the exact curves."""
+
+    def result(self, world):
+        return self.averaged(tally.auroc() for tally in self.tallies(world))
 
 
 def by_label(function, scores, labels):
@@ -206,7 +213,7 @@ def test_large_whole_numbers_are_exact_as_far_as_they_are_accepted():
 def test_state_follows_the_device_and_keeps_no_graph(make):
     feed(metric := make(), torch.arange(4.0, requires_grad=True))
     tensors = []
-    p.nested.replace(
+    p.transport.replace(
         nn.Sequential(metric).to("meta")[0].state, torch.Tensor, lambda t, _: tensors.append(t)
     )
     assert tensors and all(t.is_meta and not t.requires_grad for t in tensors)

@@ -10,7 +10,7 @@ import pytest
 
 from ddplab import course
 from ddplab.course import learner_progress
-from tests.cli.test_lab import contents, lab
+from tests.cli.test_lab import contents, run_lab
 from tests.course.answering import exercise_cells, solution, verdict
 from tests.helpers import python
 from tests.released import HERE
@@ -29,10 +29,10 @@ def copy(tmp_path):
 
 def test_an_update_keeps_their_work_and_renews_the_rest(copy, tmp_path):
     before = {name: (copy / name).read_bytes() for name in THEIR_WORK}
-    assert "kept 2 of yours" in lab(copy)
+    assert "kept 2 of yours" in run_lab(copy)
     assert {name: (copy / name).read_bytes() for name in THEIR_WORK} == before
 
-    lab(tmp_path / "new")
+    run_lab(tmp_path / "new")
     updated, new = contents(copy), contents(tmp_path / "new")
     different = {path.as_posix() for path in new if new[path] != updated[path]}
     assert different <= {*THEIR_WORK, ".ddplab/delivered.json"}

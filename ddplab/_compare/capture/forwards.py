@@ -9,7 +9,7 @@ not the job used `torch.no_grad()`.
 import re
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -132,7 +132,8 @@ class ForwardHooks:
         """Inspect the output of any module, whether it is a whole model or one of its layers."""
         if (forward := self._current) is None:
             return
-        tensors = [tensor for tensor in _tensors(output) if tensor.is_floating_point()]
+        leaves = checksums.leaves(output)
+        tensors = [t for t in leaves if isinstance(t, torch.Tensor) and t.is_floating_point()]
         for tensor in tensors:
             self.note_dtype(tensor)
         results = [tensor for tensor in tensors if tensor.grad_fn is not None]
@@ -210,26 +211,9 @@ def _is_a_new_tensor(tensor: torch.Tensor) -> bool:
     return is_own and checksums.is_plain(tensor) and 0 not in tensor.stride()
 
 
-def _tensors(value: object) -> Iterator[torch.Tensor]:
-    """All the tensors in a model's inputs or outputs.
-
-    Unlike `checksums.tensors_in`, this also looks inside dataclasses and distributions, and keeps
-    DTensors. A model can return any of those, and we must notice a backward pass through them.
-    """
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(item)
-    elif isinstance(value, torch.distributions.Distribution) or hasattr(
-        value, "__dataclass_fields__"
-    ):
-        yield from _tensors(getattr(value, "__dict__", ()))
-
-
 def _checksum_inputs(arguments: object) -> ModelInputs:
     """Checksum a model's arguments. Tensors that require no gradient are taken to be the data."""
-    tensors = [t for t in _tensors(arguments) if checksums.is_plain(t) and t.dim() and t.numel()]
+    tensors = [t for t in checksums.tensors_in(arguments) if t.dim() and t.numel()]
     data = [tensor for tensor in tensors if not tensor.requires_grad]
     inputs = ModelInputs(is_data=bool(data))
     if tensors:

@@ -123,7 +123,7 @@ def explain_epoch(pair: RunPair, mismatch: EpochMismatch, step_number: int) -> F
     """The finding for an epoch in which the ranks' samplers repeated or missed some indices."""
     parts = []
     if mismatch.repeated:
-        parts.append(f"saw {_list_samples(mismatch.repeated)} more than once")
+        parts.append(f"repeated {_list_samples(mismatch.repeated)}")
     if mismatch.missed:
         parts.append(f"never saw {_list_samples(mismatch.missed)}")
     why = (
@@ -222,7 +222,7 @@ def _explain_choice_of_samples(pair: RunPair, index: int) -> Finding:
     rows = list(enumerate(step.inputs.samples))
     repeated = [row for row, sample in rows if distributed[sample] > reference[sample]]
     missed = [row for row, sample in rows if sample not in distributed]
-    parts = [f"saw {_list_samples(repeated)} more than once"] if repeated else []
+    parts = [f"repeated {_list_samples(repeated)}"] if repeated else []
     if missed:
         parts.append(f"never saw {_list_samples(missed)}")
     if others := sum(count for sample, count in distributed.items() if sample not in reference):

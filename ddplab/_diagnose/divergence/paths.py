@@ -138,7 +138,7 @@ class Visit:
     # So (1, 5, 4) means line 4, in the sixth iteration of the loop on line 1.
     position: tuple[float, ...]
     address: int  # a hash of `frame` and `position`
-    calls: int  # how many calls the rank had made by then, in the `Stream` that is being compared
+    calls: int  # how many of the collectives or messages being compared the rank had made by then
     # For each enclosing loop, the iteration counted from 1 over the whole run, so that the count
     # continues across epochs. None if the count is unknown.
     totals: tuple[int | None, ...]
@@ -149,7 +149,7 @@ class Visit:
 
     @property
     def sync_point(self) -> tuple[int, int]:
-        """Two ranks are in step at a visit if both reached it after the same number of calls."""
+        """Equal for two ranks that reached this visit after equally many communication calls."""
         return self.address, self.calls
 
     @property
