@@ -17,8 +17,10 @@ QUICK_LESSONS = ("00_start_here", "04_rank_zero_trap")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-# A shell starts background jobs with Ctrl-C ignored, and the tests of interrupts need it.
+# A shell starts background jobs with Ctrl-C ignored, and nohup ignores SIGHUP. Tests send both.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+if hasattr(signal, "SIGHUP"):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` chooses the tests

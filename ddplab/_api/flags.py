@@ -28,19 +28,24 @@ FLAGS = {
     "--device": Flag("device", "cpu (the default) or cuda.", "NAME"),
     "--delay": Flag(
         "delays",
-        "Delay a rank before that call, or before every call.",
+        "Delay a rank before its call number CALL, or before every call.",
         "RANK:SECONDS[@CALL]",
         repeats=True,
     ),
     "--kill": Flag(
-        "kills", "Kill a rank before that call, or before its first.", "RANK[@CALL]", repeats=True
+        "kills",
+        "Kill a rank before its call number CALL, or before its first call.",
+        "RANK[@CALL]",
+        repeats=True,
     ),
     "--link": Flag(
         "link",
         "Emulate a slow link for sends and receives, in bytes per second and seconds.",
         "BANDWIDTH[,LATENCY]",
     ),
-    "--ignore": Flag("ignore", f"Hide one of {', '.join(KINDS)}.", "KIND", repeats=True),
+    "--ignore": Flag(
+        "ignore", f"Leave out one kind of finding: {', '.join(KINDS)}.", "KIND", repeats=True
+    ),
     "--library": Flag(
         "libraries",
         "Treat this code as a library, so reports do not point into it.",

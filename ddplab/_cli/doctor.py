@@ -92,7 +92,7 @@ def launching() -> str:
     run = launch(_count_ranks, 2, deadline=120)
     if run.results != [2, 2] or not all(state.ids for state in report_of(run).trace.ranks):
         raise _Problem(f"the call was not recorded. {run.outputs[0].strip()}")
-    return f"two ranks met, after {time.monotonic() - start:.1f} s"
+    return f"two ranks communicated, after {time.monotonic() - start:.1f} s"
 
 
 def _count_ranks(rank: int) -> float:

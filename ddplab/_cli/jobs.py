@@ -160,7 +160,12 @@ def run(**given: Any) -> None:
 @click.option(
     "--freeze-batchnorm", is_flag=True, help="Use BatchNorm's running statistics in both runs."
 )
-@click.option("--disk", default=DISK, metavar="MB", help="For the steps' tensors. [2000]")
+@click.option(
+    "--disk",
+    default=DISK,
+    metavar="MB",
+    help="The most disk space to use for saved gradients and weights. [2000]",
+)
 @_script_options
 def compare(freeze_batchnorm: bool, disk: float, **given: Any) -> None:
     """Run a script on N ranks and on one, and say where they first differ.

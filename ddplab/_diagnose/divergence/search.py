@@ -75,7 +75,7 @@ class Divergence:
     # For each other rank, the index of the call that it made at this position, or None if it made
     # none.
     instead: dict[int, int | None]
-    where: Visit  # the statement that was running on all ranks when they parted
+    where: Visit  # the statement that was running on all ranks when they diverged
     # The branch, loop or exception that decided whether a rank made the call.
     cause: DivergencePoint | None = None
     # If there is no such cause, a branch on which the ranks differed earlier in this iteration.

@@ -110,7 +110,7 @@ def comparison_chart(report: Report, comparison: Comparison) -> Picture:
     right.yaxis.set_major_formatter("{x:g}")
     if finding and finding.step:
         left.axvline(finding.step, color=ALARM, lw=3, zorder=1)
-        right.axvline(finding.step, color=ALARM, lw=3, zorder=1, label="they part")
+        right.axvline(finding.step, color=ALARM, lw=3, zorder=1, label="first difference")
     _style_step_axes(left, "the gradient's norm")
     _style_step_axes(right, "the gradients' relative difference")
     figure.legend(loc="outside lower center", ncols=5, frameon=False, fontsize=13, labelcolor=INK)

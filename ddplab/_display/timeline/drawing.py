@@ -43,7 +43,7 @@ _SOURCE_LINES = 3
 _LEGEND: dict[str, dict[str, Any]] = {
     "working": {"fc": FAINT},
     "waiting": {"fc": PALE, "ec": FAINT, "lw": 1},
-    "calls that met": {"shape": "o", "mfc": "white", "mew": 1.6},
+    "matched calls": {"shape": "o", "mfc": "white", "mew": 1.6},
     "calls that disagree": {"shape": "X", "colour": ALARM},
     "unlike the others": {"fc": PALE_ALARM, "ec": ALARM, "lw": 1},
     "time, not to scale": {"shape": r"$\rightarrow$", "colour": FAINT, "ms": 14},
@@ -336,7 +336,7 @@ class _Timeline:
             self._draw_matched_calls(x, content)
 
     def _draw_matched_calls(self, x: float, matched: MatchedCalls) -> None:
-        key = "calls that met" if matched.is_valid else "calls that disagree"
+        key = "matched calls" if matched.is_valid else "calls that disagree"
         self._keys.add(key)
         ys = sorted({self._y[rank] for rank in matched.calls})
         colour, style = (INK, "-") if matched.is_valid else (ALARM, ":")
