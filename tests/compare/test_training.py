@@ -205,7 +205,7 @@ FAULTY = {
         *("data", 1, "The ranks drew 96 samples, and one process drew 48"),
     ),
     "overlapping shards": (Job(loader=first_half_on_every_rank), "data", 1, "never saw samples 24"),
-    "overlapping slices": (Job(loader=by_hand_with_a_gap), "data", 1, "samples 4 and 5 more than"),
+    "overlapping slices": (Job(loader=by_hand_with_a_gap), "data", 1, "repeated samples 4 and 5"),
     "centred by each shard's mean": (Job(loader=centred_by_shard), "data", 1, "even rank 0's"),
     "shards that start alike": (Job(model=seeded, wrap=reinitialised), "update", 1, "same values"),
     "an epoch too few": (
