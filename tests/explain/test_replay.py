@@ -50,7 +50,7 @@ def test_a_recording_in_which_no_rank_waits(tmp_path, body, said):
     run = ddplab.explain(tmp_path / "out")
     (finding,) = run.findings
     assert finding.kind == "wait-cycle" and run.status != "hung"
-    assert said in finding.message and "replayed" in finding.why
+    assert said in finding.message and "by replaying them" in finding.why
 
 
 @pytest.mark.slow
