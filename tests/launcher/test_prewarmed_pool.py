@@ -22,12 +22,16 @@ def family(process):
     return process.children(recursive=True)
 
 
+def is_prewarmed(process):
+    try:
+        return "_launcher.worker.fresh" in " ".join(process.cmdline())
+    except psutil.Error:  # It has exited. An earlier test's child can stay a zombie for good.
+        return False
+
+
 def await_standbys(owner, count):
     def found():
-        try:
-            mine = [p for p in family(owner) if "_launcher.worker.fresh" in " ".join(p.cmdline())]
-        except psutil.Error:
-            return None
+        mine = list(filter(is_prewarmed, family(owner)))
         return len(mine) == count and mine
 
     return wait_until(found)
@@ -38,6 +42,7 @@ def start(no_ghosts, monkeypatch):
     """Starts two, and returns their processes."""
     monkeypatch.setattr(system, "CAN_FORK", False)
     monkeypatch.setattr(connection, "_POOL_SIZE", 2)
+    monkeypatch.delenv("DDPLAB_STANDBY", raising=False)
 
     def start():
         connection.warm_up_pool()
