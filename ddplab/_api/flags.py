@@ -21,6 +21,7 @@ class Flag(NamedTuple):
 FLAGS = {
     "--timeout": Flag("timeout", "Seconds that a rank may wait in one call.", "S", float),
     "--deadline": Flag("deadline", "Seconds for the whole run.", "S", float),
+    "--steps": Flag("steps", "End the job after this many optimizer steps.", "N", int),
     "--let-hang": Flag("let_hang", "Wait for the backend's own timeout and error."),
     "--fresh": Flag("fresh", "Start each rank as a new Python interpreter. This is slower."),
     "--rehearse": Flag("rehearse", "Run GPU code on the CPU, with simulated GPUs and NCCL."),

@@ -39,6 +39,7 @@ def launch(
     faults: Sequence[Fault] = (),
     link: Link | None = None,
     rehearse: bool = False,
+    steps: int | None = None,
 ) -> Run:
     """Run `fn(rank, *args)` in `world_size` processes, with the default process group ready.
 
@@ -59,6 +60,7 @@ def launch(
         faults: Each a `Delay` or a `Kill`, to inject before a rank's call.
         link: A `Link`, whose bandwidth and latency are emulated for sends and receives.
         rehearse: Give each rank a simulated GPU, and let the default group pass for NCCL's.
+        steps: End the job after this many optimizer steps. A rank that is ended returns None.
     """
     __tracebackhide__ = True
     given: dict[str, Any] = {"ignore": ignore, "libraries": libraries, "faults": faults}
@@ -72,6 +74,7 @@ def launch(
         device=device,
         link=link,
         rehearse=rehearse,
+        steps=steps,
         **given,
     )
     run = run_function(fn, args, options, like_the_notebook=notebook.shell() is not None)
@@ -136,8 +139,9 @@ def run_script(
                 "still diagnose it, though without simulated GPUs or a comparison:\n    ddplab "
                 f"record recording {program}\n    ddplab explain recording"
             )
-    if options.world_size > 1:
-        found.doubt = summary.doubt(found.trace)
+    # A comparison brings a plugin, and will show for itself whether the ranks worked together.
+    if options.world_size > 1 and not plugins:
+        found.doubt = found.doubt or summary.doubt(found.trace)
     return run
 
 

@@ -42,6 +42,8 @@ def report(trace: Trace, outputs: list[str] | None = None, ignore: Collection[st
     checked, notes = summary.checked(trace), summary.notes(trace)
     if doubt := summary.unknown_exit_status(trace) if status == "ok" else "":
         status = "unknown"
+    elif status == "hung" and (doubt := summary.hang_after_step_limit(trace)):
+        status, findings = "unknown", []
     return Report(status, findings, outputs, trace, checked, notes, doubt=doubt)
 
 

@@ -16,7 +16,7 @@ from ddplab._diagnose.mismatch import op_family
 from ddplab._diagnose.rank_state import has_survived
 from ddplab._diagnose.steps import aligned_steps, iteration_of, iterations
 from ddplab._trace import words
-from ddplab._trace.events import EXIT_STATUS, Injected, Lost, Model, OnSimulatedGpus, Stack
+from ddplab._trace.events import EXIT_STATUS, Injected, Lost, Model, OnSimulatedGpus, Stack, Stopped
 from ddplab._trace.faults import Delay, Fault, Link
 from ddplab._trace.trace import Ints, Rank, Stream, Trace
 from ddplab._trace.words import plural
@@ -97,6 +97,20 @@ def unknown_exit_status(trace: Trace) -> str:
     return ""
 
 
+def hang_after_step_limit(trace: Trace) -> str:
+    """Say that `--steps` itself may have caused a hang, or return "" if it ended no rank.
+
+    Under DDP's `join()`, for example, a rank that has run out of data takes no more steps. It never
+    reaches the limit, and waits for the ranks that did.
+    """
+    if stopped := [rank for rank, state in enumerate(trace.ranks) if state.all(Stopped)]:
+        return (
+            f"the limit on steps ended {words.ranks(stopped)}, and the job then hung. The limit "
+            "itself may be the cause, so run the job again without it."
+        )
+    return ""
+
+
 def of_own_ranks(stacks: list[Stack], number: int) -> str:
     """Write the note for a script that starts its own ranks, for example with `mp.spawn`.
 
@@ -123,6 +137,11 @@ def _is_rehearsal(trace: Trace) -> bool:
 
 def notes(trace: Trace) -> list[str]:
     seen = [*_notes_on_unrecorded(trace), *_notes_on_caught_errors(trace)]
+    if stops := [stop for state in trace.ranks for stop in state.all(Stopped)]:
+        seen.append(
+            f"ddplab ended the job after {plural(stops[0].steps, 'step')}, as you asked. The rest "
+            "of the job did not run, and was not checked."
+        )
     if note := _straggler(trace):
         seen.append(note)
     return [*_notes_on_faults(trace), *seen]

@@ -38,6 +38,7 @@ class Options:
     faults: tuple[Fault, ...] = ()
     link: Link | None = None
     rehearse: bool = False
+    steps: int | None = None
 
     def __post_init__(self) -> None:
         size: object = self.world_size
@@ -49,6 +50,8 @@ class Options:
         self.timeout = _seconds("timeout", self.timeout)
         if self.deadline is not None:
             self.deadline = _seconds("deadline", self.deadline)
+        if self.steps is not None and (type(self.steps) is not int or self.steps < 1):
+            raise InputError(f"steps must be a whole number, 1 or more, not {self.steps!r}.")
         self.ignore = kinds_to_ignore(self.ignore)
         self.libraries = library_paths(self.libraries)
         self.faults = checked_faults(self.faults, self.world_size)

@@ -306,9 +306,9 @@ class _Kernel:
         if self._groups.may_time_out(group, site):
             arguments = arguments._replace(bounded=True)
         number = self._recorder.begin(arguments, site, source, continues, thread, not is_async)
-        tensors = given[self._names[0]]
+        tensors, inputs = given[self._names[0]], given.get(self._operator.tensor or "")
         return RecordedCall(
-            number, op, group.name, arguments, tensors, site, frame, in_backward
+            number, op, group.name, arguments, tensors, inputs, site, frame, in_backward
         ), is_async
 
     def _bucket_arguments(self, given: dict[str, Any], group: Group) -> Arguments:

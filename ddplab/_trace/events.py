@@ -400,6 +400,12 @@ class Injected(_Event):
     seconds: float | None  # None for a kill
 
 
+class Stopped(_Event):
+    """ddplab ended the rank's program after this many optimizer steps, as the user had asked."""
+
+    steps: int
+
+
 class OnSimulatedGpus(_Event, tag="pretended"):
     """The rank runs on simulated GPUs."""
 
@@ -417,7 +423,7 @@ class Misplaced(_Event):
 
 
 Fact = (Names | Model | Step | Fed | Unwrapped | Pass | PassEnd | Counted) | (
-    Lost | Injected | OnSimulatedGpus | Misplaced
+    Lost | Injected | Stopped | OnSimulatedGpus | Misplaced
 )
 Event = (
     (Header | Started | Group | Closed | Did | Threads | Raised | Finished)

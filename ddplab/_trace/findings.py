@@ -87,6 +87,7 @@ class Finding(Struct, frozen=True):
     is_replayed: bool = False
     stage: Stage | None = None  # in a comparison with one process, the first stage that differs
     step: int | None = None  # the training step of that difference, from 1
+    evidence: list[str] = []  # Each of these sentences states something that was measured.
 
 
 Verdict = Literal["agrees", "differs", "inconclusive"]

@@ -73,6 +73,7 @@ class Section(NamedTuple):
     fix: str = ""
     excerpt: Sequence[Line] = ()
     sides: Sequence[list[int]] = ()  # the sets of ranks that took different paths in the excerpt
+    evidence: Sequence[str] = ()
 
 
 def sections(report: Report) -> list[Section]:
@@ -97,6 +98,7 @@ def sections(report: Report) -> list[Section]:
             plain(finding.fix),
             _excerpt(finding),
             finding.excerpt.sides if finding.excerpt else (),
+            list(map(plain, finding.evidence)),
         )
         for number, finding in enumerate(report.findings)
     ]

@@ -54,7 +54,11 @@ def _cut(line: str) -> str:
 def _section(section: Section) -> str:
     advice = [section.why, section.fix and f"Fix: {section.fix}"]
     wrapped = "\n".join(paragraph(sentence) for sentence in advice if sentence)
-    parts = [section.headline, _excerpt(section), _table(section.rows), wrapped]
+    evidence = "\n".join(
+        textwrap.fill(fact, _WIDTH, initial_indent="  - ", subsequent_indent="    ")
+        for fact in section.evidence
+    )
+    parts = [section.headline, _excerpt(section), _table(section.rows), evidence, wrapped]
     return "\n\n".join(filter(None, parts))
 
 

@@ -157,9 +157,10 @@ class _ForkServer:
                 **system.detached(),
             )
 
-    def request(self, *pipes: int) -> None:
+    def request(self, *pipes: int, also: Libraries | None = None) -> None:
         """Have the server import any new libraries. If pipes are given, it then forks an agent."""
-        new = {name: file for name, file in preload.in_use().items() if name not in self._libraries}
+        wanted = preload.in_use() | (also or {})
+        new = {name: file for name, file in wanted.items() if name not in self._libraries}
         self._libraries |= new
         if new or pipes:
             socket.send_fds(self.requests, [json.dumps(new).encode()], pipes)
@@ -182,10 +183,13 @@ _retired: list[_ForkServer] = []  # An outdated server exits by itself when its 
 _pools: list[_Pool] = []  # There is at most one.
 
 
-def warm_up_server() -> None:
-    """Start the fork server if it is not running, without waiting for its imports."""
+def warm_up_server(libraries: Libraries | None = None) -> None:
+    """Start the fork server if it is not running, without waiting for its imports.
+
+    The server imports the libraries that this process uses, and also the given `libraries`.
+    """
     with _lock, contextlib.suppress(ConnectionError):
-        _current_server().request()
+        _current_server().request(also=libraries)
 
 
 def _fork_an_agent(reading: int, writing: int) -> subprocess.Popen[bytes]:

@@ -6,6 +6,7 @@ import os
 import sys
 import time
 import traceback
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from typing import TYPE_CHECKING
@@ -17,9 +18,10 @@ from ddplab._launcher.worker import lightning
 from ddplab._launcher.worker.faults import EmulatedLink, Injector
 from ddplab._record import hooks
 from ddplab._record.groups import Groups
+from ddplab._record.observers import Observer
 from ddplab._record.recorder import Recorder
 from ddplab._record.sources import Sources
-from ddplab._trace.events import OnSimulatedGpus, Raised, Started
+from ddplab._trace.events import OnSimulatedGpus, Raised, Started, Stopped
 from ddplab._trace.findings import WRONG_DEVICE
 from ddplab._trace.user_files import PACKAGE
 
@@ -48,11 +50,39 @@ def start_recording(job: Job, recorder: Recorder, folder: Folder, rank: int, siz
     options = job.options
     if faults := [fault for fault in options.faults if fault.rank == rank]:
         recorder.observers.add(Injector(recorder, faults))
+    if options.steps:
+        recorder.observers.add(_StepLimit(recorder, options.steps))
     if options.link:
         recorder.observers.add(EmulatedLink(options.link, rank, folder.link))
     recorder.open(folder.events(rank), rank, size, Started(time.time()))
     if options.rehearse:
         recorder.write(OnSimulatedGpus())
+
+
+class _StepLimit(Observer):
+    """Ends the program when an optimizer is about to take one step more than the user allows.
+
+    Ending it then, and not straight after the last allowed step, lets an evaluation that follows
+    that step still run. The program ends as by `sys.exit()`, so its `finally` blocks run.
+    """
+
+    sees = "the number of steps"
+
+    def __init__(self, recorder: Recorder, limit: int) -> None:
+        self._recorder, self._limit = recorder, limit
+        self._steps = 0
+        self._stepped: weakref.WeakSet[object] = weakref.WeakSet()
+
+    def on_before_step(self, optimizer: object) -> None:
+        # Optimizers that take turns, as in a GAN, share a step. So the next step begins when one
+        # of them steps again, or when they are all gone.
+        if optimizer in self._stepped or not self._stepped:
+            self._steps += 1
+            self._stepped.clear()
+        self._stepped.add(optimizer)
+        if self._steps > self._limit:
+            self._recorder.write(Stopped(self._limit))
+            sys.exit()
 
 
 def run(job: Job, recorder: Recorder, program: Callable[[], object]) -> bool:

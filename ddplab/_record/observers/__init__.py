@@ -22,6 +22,7 @@ class RecordedCall(NamedTuple):
     group: str
     given: Arguments
     tensors: Any  # the operator's first argument, which is a tensor or a list of them
+    inputs: Any  # what this rank puts in. For a gather, `tensors` is the output instead.
     place: CallSite
     frame: FrameType | None
     in_backward: bool
