@@ -9,7 +9,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,9 @@ def compare(
     world_size: int = 2,
     *,
     args: Sequence[Any] = (),
+    metrics: Iterable[str] = (),
+    ignore_metrics: Iterable[str] = (),
+    reference_args: Sequence[Any] | None = None,
     freeze_batchnorm: bool = False,
     disk: float = DISK,
     check: bool = True,
@@ -44,18 +47,33 @@ def compare(
     After each run, any changes that `fn` made to files are undone.
 
     Args:
-        fn: As for `launch`. Its training steps, printed numbers and result are compared.
+        fn: As for `launch`. Its training steps and its results are compared.
         world_size: The number of ranks, which must be at least 2.
         args: Further arguments for `fn`.
+        metrics: The names of the reported numbers that must agree. No others are then compared.
+        ignore_metrics: The names of reported numbers that differ by design.
+        reference_args: The arguments for the one-process run, in place of `args`.
         freeze_batchnorm: Have BatchNorm use its running statistics, in both runs.
         disk: How many megabytes the steps' gradients and weights may take in temporary files.
         check: Raise RunError unless every rank returned.
-        **options: Other keywords of `launch`. `faults` and `link` do not apply to the one process.
+        **options: Other keywords of `launch`, such as `steps`. `faults` and `link` apply only to
+            the first run.
     """
     __tracebackhide__ = True
     in_notebook = notebook.shell() is not None
-    launch = functools.partial(run_function, fn, args, like_the_notebook=in_notebook)
-    run = compared(launch, Options(world_size, **options), freeze_batchnorm, disk)
+    launch, launch_reference = (
+        functools.partial(run_function, fn, given, like_the_notebook=in_notebook)
+        for given in (args, args if reference_args is None else reference_args)
+    )
+    run = compared(
+        launch,
+        Options(world_size, **options),
+        launch_reference=launch_reference,
+        metrics=metrics,
+        ignore_metrics=ignore_metrics,
+        freeze_batchnorm=freeze_batchnorm,
+        disk=disk,
+    )
     pass_on_an_interrupt(run)
     if run.status == "ok" and not report_of(run).is_clean:
         announce(run)
@@ -67,6 +85,10 @@ def compare(
 def compared(
     launch: Callable[..., Run],
     options: Options,
+    *,
+    launch_reference: Callable[..., Run] | None = None,
+    metrics: Iterable[str] = (),
+    ignore_metrics: Iterable[str] = (),
     freeze_batchnorm: bool = False,
     disk: float = DISK,
     result_of: Callable[[Any], object] = lambda result: result,
@@ -74,10 +96,12 @@ def compared(
     """Compare a function, a notebook cell or a script. Returns the first run, with the verdict.
 
     `launch` is `run_function`, `run_cell` or `run_script`, with the program already filled in.
-    `result_of` picks the value to compare out of what rank 0 returned.
+    `launch_reference` takes its place on one process, if the program has other arguments there.
+    `result_of` picks the value to compare out of what a rank returned.
     """
     # This import loads NumPy, which `import ddplab` should not have to wait for.
     from ddplab._compare.driver import Launched, run_comparison
+    from ddplab._compare.verdict.results import Selection
 
     if options.world_size < 2:
         raise InputError("A comparison with one process needs at least 2 ranks.")
@@ -87,13 +111,17 @@ def compared(
         raise InputError(
             f"{KIND} cannot be ignored here, because it is the finding that a comparison looks for."
         )
+    selection = Selection(_names(metrics), _names(ignore_metrics))
     first_run: list[Run] = []
 
     def launch_once(options: Options, plugin: ComparisonPlugin) -> Launched:
-        run = launch(options, plugins=[plugin], quiet=not plugin.config.is_capture)
+        chosen = (plugin.config.is_reference and launch_reference) or launch
+        run = chosen(options, plugins=[plugin], quiet=not plugin.config.is_capture)
         if not first_run:
             first_run.append(run)
-        return Launched(report_of(run), result_of(run.results[0]) if run.status == "ok" else None)
+        return Launched(
+            report_of(run), [*map(result_of, run.results)] if run.status == "ok" else []
+        )
 
     listing = Listing(os.getcwd())
     with system.clean_up_before_dying():
@@ -108,7 +136,7 @@ def compared(
                 max_tape_bytes=int(min(disk * 1e6, shutil.disk_usage(folder).free / 2)),
                 freezes_batchnorm=freeze_batchnorm,
             )
-            run_comparison(launch_once, options, config)
+            run_comparison(launch_once, options, config, selection)
         finally:
             with system.signals_postponed():
                 shutil.rmtree(folder, ignore_errors=True)
@@ -119,6 +147,14 @@ def compared(
     (run,) = first_run
     report_of(run).notes += warnings
     return run
+
+
+def _names(given: Iterable[str]) -> tuple[str, ...]:
+    names = (given,) if isinstance(given, str) else tuple(given)
+    for name in names:
+        if not isinstance(name, str) or not any(map(str.isalnum, name)):
+            raise InputError(f"A metric's name must be a word, such as val_loss, not {name!r}.")
+    return names
 
 
 def _temporary_folder(prefix: str) -> Path:

@@ -12,6 +12,7 @@ from whatever else the job left.
 import functools
 import io
 import os
+import shlex
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -135,7 +136,7 @@ _OPTIONS: list[Callable[..., Any]] = [
     click.option("-n", "world_size", type=int, required=True, help="The number of ranks, 1 to 64."),
     launch_option("--timeout", default=600.0, show_default=True),
     click.option("--cpu", "rehearse", is_flag=True, help=FLAGS["--rehearse"].help),
-    *map(launch_option, ["--deadline", "--let-hang", "--delay", "--kill", "--link"]),
+    *map(launch_option, ["--steps", "--deadline", "--let-hang", "--delay", "--kill", "--link"]),
     *map(launch_option, ["--ignore", "--library"]),
     file_options,
     click.option("-m", "is_module", is_flag=True, help="Run a module, as python -m does."),
@@ -153,10 +154,29 @@ def _script_options(command: Callable[..., Any]) -> Callable[..., Any]:
 @_script_options
 def run(**given: Any) -> None:
     """Run a torchrun script on N local ranks, and explain how it ends."""
-    _report(lambda launch, options: launch(options), **given)
+    _report(lambda launch, options: launch(options), fresh=True, **given)
 
 
 @click.command(context_settings=_SETTINGS)
+@click.option(
+    "--metric",
+    "metrics",
+    multiple=True,
+    metavar="NAME",
+    help="Judge only the reported numbers with this name.",
+)
+@click.option(
+    "--ignore-metric",
+    "ignore_metrics",
+    multiple=True,
+    metavar="NAME",
+    help="Leave out the reported numbers with this name.",
+)
+@click.option(
+    "--reference-args",
+    metavar='"ARGS"',
+    help="The script's arguments on one process, in place of its usual ones.",
+)
 @click.option(
     "--freeze-batchnorm", is_flag=True, help="Use BatchNorm's running statistics in both runs."
 )
@@ -167,12 +187,20 @@ def run(**given: Any) -> None:
     help="The most disk space to use for saved gradients and weights. [2000]",
 )
 @_script_options
-def compare(freeze_batchnorm: bool, disk: float, **given: Any) -> None:
+def compare(reference_args: str | None, **given: Any) -> None:
     """Run a script on N ranks and on one, and say where they first differ.
 
     The exit status is 0 if they agree, 1 if they differ, and 3 if they could not be compared.
     """
-    _report(functools.partial(compared, freeze_batchnorm=freeze_batchnorm, disk=disk), **given)
+    own = {key: given.pop(key) for key in ("metrics", "ignore_metrics", "freeze_batchnorm", "disk")}
+    if reference_args is not None:
+        try:
+            argv = [given["argv"][0], *shlex.split(reference_args)]
+        except ValueError as error:
+            raise InputError(f"Cannot read --reference-args: {error}.") from None
+        own["launch_reference"] = functools.partial(run_script, argv, given["is_module"])
+    # A comparison makes several runs. Where we can fork, they all share one import of torch.
+    _report(functools.partial(compared, **own), fresh=None, **given)
 
 
 def _report(
@@ -184,7 +212,7 @@ def _report(
     **flags: Any,
 ) -> None:
     def make() -> Report:
-        options = to_options(**flags, fresh=True)
+        options = to_options(**flags)
         if options.rehearse:
             click.echo(
                 "Running on the CPU: the GPUs are simulated, and gloo stands in for NCCL.", err=True

@@ -1,17 +1,16 @@
 """Starts every run of a comparison. No other part of `_compare` starts a process.
 
-The comparison itself needs only the first two runs. Each later run is made only if something
-differs, and tests whether that difference has a particular cause.
+The comparison itself needs only two runs. Each further run tests one cause of a difference, and is
+made only if there is such a difference. Most of them end after a few steps.
 
-    1. The job on N ranks                   always
-    2. The job on one process               if the ranks finished without a finding
-    3. Again, with smaller batches          if the job accumulates more batches on fewer ranks
-    4. Again, with the clock moved on       if the ranks trained on samples that run 2 never had
-    5. Again, with rank 0's buffers         if a gradient differs, and buffers differed before it
-    6. Again, with noise in training        if a printed or returned number differs
-    7. Again, with other rounding errors    if run 6 was not possible, or left a number in doubt
-    8. Again, with rank 0's buffers         if a number still differs, and buffers differed before
-    9. All of the above, with one seed      if the job sets no seed, and its ranks drew other data
+    1. The job on N ranks
+    2. The job on one process
+    3. One process again, to line it up better: with smaller batches, with the ranks' own batches,
+       or with the ranks' random numbers in another order
+    4. One process again, to find the cause of a step that differs: with its clock moved on, with
+       rank 0's buffers, or with the job's own batch size
+    5. The probes: N ranks again, to see what the reported numbers depend on
+    6. All of the above with one seed, if the job sets no seed and its ranks drew different data
 
 The methods of `_Driver` follow this order. The functions in `verdict` only read finished runs.
 Where they need another run to decide, they return a value that says so.
@@ -27,11 +26,13 @@ from typing import NamedTuple
 
 from ddplab._compare import verdict
 from ddplab._compare.plugin import ComparisonPlugin
-from ddplab._compare.records import DistortedClocks, RankRecord, Rerun, RunConfig
-from ddplab._compare.verdict import Conclusion, batches, outputs, samples, training
+from ddplab._compare.records import Alignment, Influence, RankRecord, Rerun, RunConfig
+from ddplab._compare.verdict import Conclusion, batches, messages, randomness, samples, training
+from ddplab._compare.verdict.results import ResultCheck, Selection
 from ddplab._compare.verdict.runs import FinishedRun, Inconclusive, RunPair
 from ddplab._display import notebook
 from ddplab._launcher import system
+from ddplab._launcher.client import connection
 from ddplab._launcher.job import Options
 from ddplab._trace import words
 from ddplab._trace.events import LEFT, Frame, Stack
@@ -39,6 +40,13 @@ from ddplab._trace.findings import Comparison, Finding
 from ddplab._trace.report import Report
 from ddplab._trace.trace import Trace
 
+_PROBES: dict[Influence, str] = {
+    "machine": "with other clocks",
+    "evaluation": "with noise in the evaluation",
+    "rank 0's training": "with noise in rank 0's training",
+    "others' training": "with noise in the other ranks' training",
+    "chance": "with other random numbers",
+}
 _ONE_SEED = (
     "the job sets no seed, so its ranks drew different data. For this comparison, ddplab gave "
     "all ranks the same seed. If the ranks are meant to share a dataset or a split, set a seed "
@@ -50,15 +58,17 @@ class Launched(NamedTuple):
     """What the driver needs to know about a launch that is over."""
 
     report: Report
-    result: object  # Rank 0 returned this value. It is None if the run did not finish.
+    results: list[object]  # Each rank returned one of these. It is empty if the run did not finish.
 
 
 Launch = Callable[[Options, ComparisonPlugin], Launched]  # It runs the user's job once.
 
 
-def run_comparison(launch: Launch, options: Options, config: RunConfig) -> None:
+def run_comparison(
+    launch: Launch, options: Options, config: RunConfig, selection: Selection
+) -> None:
     """Make all the runs, and write the verdict into the report of the first launch."""
-    _Driver(launch, options).compare(config)
+    _Driver(launch, options, selection).compare(config)
 
 
 class _Interrupted(Exception):
@@ -66,10 +76,10 @@ class _Interrupted(Exception):
 
 
 class _Driver:
-    _reference_config: RunConfig  # Every rerun starts from this configuration.
+    _config: RunConfig  # This is run 1's configuration, from which every later run starts.
 
-    def __init__(self, launch: Launch, options: Options) -> None:
-        self._launch, self._options = launch, options
+    def __init__(self, launch: Launch, options: Options, selection: Selection) -> None:
+        self._launch, self._options, self._selection = launch, options, selection
         self._runs_started = 0
 
     def compare(self, config: RunConfig) -> None:
@@ -80,7 +90,8 @@ class _Driver:
         if not report.is_clean:
             report.comparison = Comparison(
                 "inconclusive",
-                "the run on several ranks has a problem of its own. Fix that problem first, and "
+                report.doubt
+                or "the run on several ranks has a problem of its own. Fix that problem first, and "
                 "then compare again.",
             )
             return
@@ -95,104 +106,137 @@ class _Driver:
             _add_to_report(conclusion, report)
 
     def _compare_with_one_process(self, launched: Launched, config: RunConfig) -> Conclusion:
+        self._config, self._has_run_one_process = config, False
         try:
             distributed = _read_records(launched, config)
-            pair = RunPair(distributed, self._run_reference(distributed, config))
+            if not self._options.fresh:  # The later runs need not import these libraries again.
+                connection.warm_up_server(distributed.rank0.libraries)
+            pair = self._line_up(distributed)
         except Inconclusive as reason:
             return verdict.inconclusive(str(reason))
+        doubt = ""
         try:
-            finding = self._check_training(pair) or self._check_outputs(pair)
+            if finding := self._check_training(pair):
+                return verdict.conclude(pair, finding)
         except Inconclusive as reason:
-            return verdict.conclude(pair, None, why_inconclusive=str(reason))
-        return verdict.conclude(pair, finding)
+            doubt, pair.has_trained_differently = str(reason), True
+        # The reference run had the ranks' weights in any case, so we can still judge the results.
+        if doubt and not (pair.pins_weights and pair.takes_as_many_steps):
+            return verdict.conclude(pair, None, doubt)
+        try:
+            pair = self._with_equal_buffers(pair)
+            finding = self._check_results(pair)
+        except Inconclusive as reason:
+            return verdict.conclude(
+                pair, None, doubt or training.why_cut_short(pair) or str(reason)
+            )
+        return verdict.conclude(pair, finding, doubt or training.why_cut_short(pair))
 
-    def _run_reference(self, distributed: FinishedRun, config: RunConfig) -> FinishedRun:
-        """Run the job on one process, so that each step has as many samples as on the ranks."""
-        # Run 2: one process gets the batches of all ranks, joined together.
+    def _line_up(self, distributed: FinishedRun) -> RunPair:
+        """Runs 2 and 3: give one process the same samples and random numbers as the ranks had."""
+
+        def attempt(alignment: Alignment) -> RunPair:
+            return RunPair(distributed, self._run_one_process(alignment), alignment)
+
         plans = batches.batch_plans(distributed.records)
-        self._reference_config = replace(config, batch_plans=plans)
-        reference = self._run_one_process(Rerun())
-        # Run 3: some jobs accumulate gradients over more batches when they have fewer ranks. The
-        # steps of run 2 then had too many samples, so the joined batches must be cut up again.
-        if micro_batches := batches.micro_batches_needed(distributed, reference):
-            self._reference_config = replace(self._reference_config, micro_batches=micro_batches)
-            reference = self._run_one_process(Rerun())
-        return reference
+        pair = attempt(Alignment(plans, draw_sites=randomness.sites_to_replay(distributed.records)))
+        # Some jobs accumulate gradients over more batches when they have fewer ranks. The steps
+        # then had too many samples, so the joined batches must be cut up again.
+        if micro_batches := batches.micro_batches_needed(distributed, pair.reference):
+            pair = attempt(replace(pair.alignment, micro_batches=micro_batches))
+        for better in training.other_alignments(pair):
+            with contextlib.suppress(Inconclusive):
+                pair = max(pair, attempt(better), key=training.how_well_lined_up)
+            if training.first_large_gap(pair) is None:
+                break
+        return pair
 
     def _check_training(self, pair: RunPair) -> Finding | None:
+        """Run 4, if a step differs and its cause is not plain."""
         found = training.first_difference(pair)
         if isinstance(found, samples.NeedsRepeat):
             return self._test_samples(pair, found.index)
         if isinstance(found, training.NeedsBuffers):
-            # Run 5: if the gradient is right with rank 0's buffers, the buffers were the cause.
-            rerun = self._run_one_process(Rerun(copies_buffers=True, stop_after=found.index))
+            # If the gradient is right with rank 0's buffers, the buffers were the cause.
+            rerun = self._run_with_buffers(pair, stop_after=found.index)
             return training.blame_buffers_or_gradient(pair, found, rerun)
+        if found is None and not self._options.steps and training.may_outlast_the_job(pair):
+            with contextlib.suppress(Inconclusive):
+                as_written = self._run_one_process(Alignment(replays_steps=False))
+                return training.check_schedule(pair, as_written.rank0)
         return found
 
     def _test_samples(self, pair: RunPair, index: int) -> Finding:
-        # Run 4: if one process gets the same samples again, they are not random, so they must
-        # depend on the world size. The clock jumps in case the job takes its seed from the time.
-        later = DistortedClocks(jump_seconds=1.0, jump_at_steps=frozenset([0]))
-        rerun = self._run_one_process(Rerun(clocks=later, stop_after=index))
+        # If one process gets the same samples again, they are not random, so they must depend on
+        # the world size. The clock jumps in case the job takes its seed from the time.
+        rerun = self._run_one_process(pair.alignment, Rerun(clocks="jumping", stop_after=index))
         return samples.explain_after_repeat(pair, index, rerun)
 
-    def _check_outputs(self, pair: RunPair) -> Finding | None:
-        check = outputs.OutputCheck(pair)
+    def _run_with_buffers(self, pair: RunPair, stop_after: int | None = None) -> FinishedRun:
+        alignment = replace(pair.alignment, copies_buffers=True)
+        return self._run_one_process(alignment, Rerun(stop_after=stop_after))
+
+    def _with_equal_buffers(self, pair: RunPair) -> RunPair:
+        """If the runs trained on different samples, even correct buffers differ, so copy them."""
+        steps = pair.replayed_steps
+        if not (pair.has_trained_differently and training.first_differing_buffers(pair, steps)):
+            return pair
+        alignment = replace(pair.alignment, copies_buffers=True)
+        return replace(pair, reference=self._run_with_buffers(pair), alignment=alignment)
+
+    def _check_results(self, pair: RunPair) -> Finding | None:
+        check = ResultCheck(pair, self._selection)
+        if check.may_have_drifted:
+            rounded = self._run_one_process(pair.alignment, Rerun(adds_rounding_error=True))
+            check.allow_for_drift(rounded)
+        self._make_probes(check)
         if check.suspects:
-            self._rule_out_harmless_causes(check)
-        finding = self._explain_first_suspect(pair, check) if check.suspects else None
-        pair.notes += check.notes()
-        return finding
-
-    def _rule_out_harmless_causes(self, check: outputs.OutputCheck) -> None:
-        """Drop each suspect that also changes from one run on one process to the next."""
-        with_noise, with_rounding = check.rerun_with_noise(), check.rerun_with_rounding()
-        # Run 6: noise in the training passes changes a training loss, but not a validation metric.
-        if with_noise:
-            try:
-                _, numbers = self._run_with_other_clocks(with_noise, check)
-            except Inconclusive:  # The noise made the job fail, so run 7 has to decide.
-                pass
-            else:
-                if not check.drop_changed_by_noise(numbers):
-                    return
-        # Run 7: without that noise, only durations, random numbers and rounding errors change.
-        check.drop_not_repeated(*self._run_with_other_clocks(with_rounding, check))
-
-    def _run_with_other_clocks(
-        self, rerun: Rerun, check: outputs.OutputCheck
-    ) -> tuple[FinishedRun, outputs.Numbers]:
-        """Make run 6 or 7 with clocks that jump ahead, so that every printed duration changes.
-
-        A job with a time limit may fail or skip work when its clock jumps. Such a job runs once
-        more without the jumps, to supply the numbers that are missing.
-        """
-        numbers: outputs.Numbers = {}
-        with contextlib.suppress(Inconclusive):
-            run = self._run_one_process(replace(rerun, clocks=check.jumping_clocks()))
-            numbers = check.numbers_despite_jumps(run)
-            if not run.rank0.saw_clock_jump or numbers.keys() >= check.suspects.keys():
-                return run, numbers
-        run = self._run_one_process(replace(rerun, clocks=DistortedClocks()))
-        return run, outputs.numbers_in(run) | numbers
-
-    def _explain_first_suspect(self, pair: RunPair, check: outputs.OutputCheck) -> Finding:
-        steps = check.steps_before_first_suspect
-        if steps > pair.replayed_steps:
-            # Some gradients before this number were not compared, so check the samples instead.
-            found = training.check_samples_beyond_tape(pair)
-            if isinstance(found, samples.NeedsRepeat):
-                return self._test_samples(pair, found.index)
-            if found:
-                return found
-        if buffers := training.first_differing_buffers(pair, steps):
-            # Run 8: if the number is right with rank 0's buffers, the buffers were the cause.
-            rerun = self._run_one_process(Rerun(copies_buffers=True, stop_after=steps))
-            return check.blame_buffers_or_number(buffers, rerun)
+            number = check.first_wrong or check.suspects[0]
+            steps = number.output.steps
+            if steps > pair.replayed_steps:
+                # Some gradients before this number were not compared, so check the samples instead.
+                found = training.check_samples_beyond_tape(pair)
+                if isinstance(found, samples.NeedsRepeat):
+                    return self._test_samples(pair, found.index)
+                if found:
+                    return found
+            buffers = training.first_differing_buffers(pair, steps)
+            # If the number is right with rank 0's buffers, the buffers were the cause.
+            if buffers and not pair.alignment.copies_buffers:
+                rerun = self._run_with_buffers(pair, stop_after=steps)
+                if check.is_right_in(number, rerun):
+                    return messages.buffers(pair, *buffers, str(number))
         return check.finding()
 
+    def _make_probes(self, check: ResultCheck) -> None:
+        """Run 5. Noise can leave a number the same by chance, so we may try twice."""
+        if check.needs_machine_probe:
+            self._probe(check, replace(check.probe("machine"), clocks="jumping"))
+            # A job with a time limit may fail or skip work when its clock jumps.
+            if check.lacks_values_from("machine"):
+                self._probe(check, replace(check.probe("machine"), clocks="slow"))
+        for attempt in range(2):
+            if check.needs_evaluation_probe:
+                self._probe(check, check.probe("evaluation", attempt))
+            if check.needs_training_probe:
+                self._probe(check, check.probe("rank 0's training", attempt))
+            if check.needs_others_training_probe:
+                self._probe(check, check.probe("others' training", attempt))
+            if check.first_wrong:
+                break
+        if check.needs_chance_probe:
+            self._probe(check, check.probe("chance"))
+
+    def _probe(self, check: ResultCheck, rerun: Rerun) -> None:
+        assert rerun.probe
+        config = replace(self._config, run_name=f"probe{self._runs_started}", rerun=rerun)
+        announcement = f"Running the ranks again, {_PROBES[rerun.probe.influence]}."
+        launched = self._start(replace(self._options, faults=(), link=None), config, announcement)
+        # The noise may make the job fail. What the job reported until then is still of use.
+        check.learn(rerun, FinishedRun(_load_records(launched, config), launched.results))
+
     def _compare_with_one_seed(self, first: RunConfig) -> Conclusion | None:
-        """Run 9: start again, with the same seed on every rank.
+        """Run 6: start again, with the same seed on every rank.
 
         Returns None if that gives no verdict either. For example, ranks that draw their batches at
         random now all draw the same batches.
@@ -211,13 +255,13 @@ class _Driver:
         conclusion.notes.insert(0, _ONE_SEED)
         return None if conclusion.comparison.verdict == "inconclusive" else conclusion
 
-    def _run_one_process(self, rerun: Rerun) -> FinishedRun:
+    def _run_one_process(self, alignment: Alignment, rerun: Rerun | None = None) -> FinishedRun:
         """Replay the tape on one process. Raises Inconclusive if the job does not finish."""
         name = f"reference{self._runs_started}"
-        config = replace(self._reference_config, run_name=name, rerun=rerun)
+        config = replace(self._config, run_name=name, alignment=alignment, rerun=rerun or Rerun())
         options = replace(self._options, world_size=1, faults=(), link=None)
-        is_rerun = rerun != Rerun() or config.micro_batches > 1
-        again = " again, to test a difference" if is_rerun else ""
+        again = " again, to test a difference" if self._has_run_one_process else ""
+        self._has_run_one_process = True
         return _read_records(self._start(options, config, f"Running one process{again}."), config)
 
     def _start(self, options: Options, config: RunConfig, announcement: str) -> Launched:
@@ -229,21 +273,22 @@ class _Driver:
         config.run_start_path.touch()
         plugin = ComparisonPlugin(replace(config, is_rehearsal=options.rehearse))
         launched = self._launch(options, plugin)
-        # A plain run is doubted if its ranks never communicate. Here the comparison itself will
-        # show whether the ranks worked together.
-        launched.report.doubt = ""
         with system.signals_postponed():
             config.backups.restore()
         return launched
 
 
-def _read_records(launched: Launched, config: RunConfig) -> FinishedRun:
-    """Load what each rank recorded. Raises Inconclusive if the run is of no use for comparing."""
-    report = launched.report
-    if report.trace.cutoff == "interrupt":
+def _load_records(launched: Launched, config: RunConfig) -> list[RankRecord]:
+    """What each rank recorded. A rank that was killed gets an empty record."""
+    if launched.report.trace.cutoff == "interrupt":
         raise _Interrupted
-    files = [config.record_path(rank) for rank in range(len(report.outputs))]
-    records: list[RankRecord] = [pickle.loads(f.read_bytes()) for f in files if f.exists()]
+    files = map(config.record_path, range(len(launched.report.outputs)))
+    return [pickle.loads(file.read_bytes()) if file.exists() else RankRecord() for file in files]
+
+
+def _read_records(launched: Launched, config: RunConfig) -> FinishedRun:
+    """Load a run. Raises Inconclusive if the run is of no use for comparing."""
+    report, records = launched.report, _load_records(launched, config)
     if stale_files := [record.stale_file for record in records if record.stale_file]:
         path, stack = stale_files[0]
         raise Inconclusive(
@@ -255,14 +300,14 @@ def _read_records(launched: Launched, config: RunConfig) -> FinishedRun:
     if report.status != "ok":
         cause = report.findings[0].message if report.findings else f"it ended as {report.status}."
         raise Inconclusive(f"the job does not finish on one process: {cause}")
-    if len(records) < len(files):
+    if errors := [record.hook_error for record in records if record.hook_error]:
+        raise Inconclusive(f"ddplab could not follow this job ({errors[0]}).")
+    if not all(record.ending for record in records):
         raise Inconclusive(
             "the job ended one of its processes before ddplab could save what it had recorded "
             "there."
         )
-    if errors := [record.hook_error for record in records if record.hook_error]:
-        raise Inconclusive(f"ddplab could not follow this job ({errors[0]}).")
-    return FinishedRun(records, launched.result, _return_line(report.trace))
+    return FinishedRun(records, launched.results, _return_line(report.trace))
 
 
 def _return_line(trace: Trace) -> Stack:
@@ -281,8 +326,8 @@ def _return_line(trace: Trace) -> Stack:
 
 def _announcement(world_size: int) -> str:
     return (
-        f"Comparing: the job runs on {world_size} ranks, and then once or more on one process. "
-        "After each run, the job's changes to your files are undone."
+        f"Comparing: the job runs on {world_size} ranks, then on one process, and again if a "
+        "difference needs testing. After each run, the job's changes to your files are undone."
     )
 
 

@@ -30,7 +30,7 @@ class ComparisonPlugin(Plugin):
     def before_program(self) -> None:
         from ddplab._launcher.worker import lightning
 
-        if not self.config.is_capture:
+        if self.config.is_reference:
             lightning.use_one_device()
 
     def before_self_launch(self) -> None:

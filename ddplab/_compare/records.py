@@ -7,9 +7,10 @@ This module does not import torch, because the verdict and the launcher's agent 
 """
 
 from array import array
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ddplab._compare.backups import Backups
 from ddplab._trace.events import Stack
@@ -20,6 +21,13 @@ FINE_TO_COARSE: tuple[Precision, ...] = ("float64", "float32", "float16", "bfloa
 # and the first line of the job that made a loader for that dataset.
 LoaderKey = tuple[int, int]
 Batches = list[list[int]]  # Each inner list holds the dataset indices of one batch.
+
+
+class ForwardSite(NamedTuple):
+    """A place from which the job calls a model."""
+
+    stack: Stack
+    has_gradients: bool  # Under Lightning, training and validation differ only in this field.
 
 
 # What a run is told
@@ -34,46 +42,66 @@ class Epoch:
     batches: Batches = field(default_factory=list)
     is_complete: bool = False  # The job drew all of the epoch's batches, and all were recorded.
     was_trained_on: bool = False  # A backward pass followed one of the epoch's batches.
+    # For each batch, this lists where its tensors are on the tape, as (rank, position in the file).
+    on_tape: list[list[tuple[int, int]]] = field(default_factory=list)
 
 
 @dataclass
 class BatchPlan:
     """The batches that all ranks together drew from a DataLoader, for the reference run to repeat.
 
-    If rank 0 drew the indices [0, 2] and rank 1 drew [1, 3], the plan's batch is [0, 1, 2, 3].
+    If rank 0 drew the indices [0, 2] and rank 1 drew [1, 3], the plan's batch is [0, 2, 1, 3].
     """
 
     global_batch_size: int | None  # This is None if all ranks drew the same batches.
     epochs: list[Epoch]
 
 
+# A probe repeats the distributed run with one of these things disturbed. A reported number that
+# then changes must depend on that thing.
+Influence = Literal["machine", "evaluation", "rank 0's training", "others' training", "chance"]
+
+
 @dataclass
-class DistortedClocks:
-    """Makes `time.time()` and similar clocks run slowly for the user's code, and jump ahead.
-
-    While the number of optimizer steps taken so far is in `jump_at_steps`, the clocks jump ahead
-    by `jump_seconds` each time that they are read.
-    """
-
-    jump_seconds: float = 0.0
-    jump_at_steps: frozenset[int] = frozenset()
+class Probe:
+    influence: Influence
+    # A forward pass from one of these places is an evaluation. Any other one is training.
+    evaluation_sites: frozenset[ForwardSite]
+    # After each step, the ranks take the first run's weights from the tape. Noise in training then
+    # changes the training loss, but not the model that is evaluated.
+    pins_weights: bool
+    seed: int = 0  # This seeds the noise.
 
 
 @dataclass
 class Rerun:
-    """What to change when the reference run is repeated, to learn which numbers depend on it."""
+    """What to change when a run is repeated, to learn what depends on that change."""
 
-    # Noise is added to the layers' outputs in the forward passes that have these numbers.
-    noisy_forwards: frozenset[int] = frozenset()
-    # Extra random numbers are drawn during training, so that the job gets different ones later.
-    shifts_random_state: bool = False
-    clocks: DistortedClocks | None = None
+    probe: Probe | None = None  # Without a probe, it is the reference run that is repeated.
+    # The user's code gets clocks that run slowly, or that jump ahead each time that they are read.
+    clocks: Literal["real", "slow", "jumping"] = "real"
     # After each step that is not on the tape, a rounding error is added to the weights.
     adds_rounding_error: bool = False
-    # After each step, the model's buffers are overwritten with rank 0's buffers from the tape.
-    copies_buffers: bool = False
     # To save time, the process exits once it has taken more optimizer steps than this.
     stop_after: int | None = None
+
+
+@dataclass(frozen=True)
+class Alignment:
+    """How the reference run gets the same samples and random numbers as the ranks had."""
+
+    batch_plans: dict[LoaderKey, BatchPlan] = field(default_factory=dict)
+    # The reference run cuts each global training batch into this many smaller batches.
+    micro_batches: int = 1
+    # The reference run takes the ranks' batches even from loaders whose indices it cannot replay.
+    takes_all_batches: bool = False
+    # The random numbers that are drawn at these places are replaced with the ranks' numbers.
+    draw_sites: frozenset[Stack] = frozenset()
+    # Each rank's samples are every N-th row of the global batch, and not one block of rows.
+    is_interleaved: bool = False
+    # After each step, the model's buffers are overwritten with rank 0's buffers from the tape.
+    copies_buffers: bool = False
+    replays_steps: bool = True  # Without this, the job runs on one process just as it is written.
 
 
 @dataclass
@@ -89,15 +117,18 @@ class RunConfig:
     freezes_batchnorm: bool = False
     has_one_seed: bool = False  # All ranks start from the same random seed.
     is_rehearsal: bool = False  # The job was written for GPUs, and runs on simulated ones.
-    batch_plans: dict[LoaderKey, BatchPlan] = field(default_factory=dict)
-    # The reference run cuts each global training batch into this many smaller batches.
-    micro_batches: int = 1
+    alignment: Alignment = field(default_factory=Alignment)
     rerun: Rerun = field(default_factory=Rerun)
 
     @property
     def is_capture(self) -> bool:
-        """True in the distributed run, and False in a reference run, which replays the tape."""
+        """Whether this is the distributed run, which writes the tape."""
         return self.run_name == self.capture_name
+
+    @property
+    def is_reference(self) -> bool:
+        """Whether this run has one process. A run that is neither of the two is a probe."""
+        return not self.is_capture and self.rerun.probe is None
 
     def record_path(self, rank: int) -> Path:
         return self.folder / f"{self.run_name}.{rank}.record"
@@ -130,10 +161,28 @@ class ModelInputs:
     padding_hashes: set[int] = field(default_factory=set)
     is_data: bool = True  # This is False for activations that come from an earlier pipeline stage.
     stack: Stack = ()  # The job called its model here.
-    # Random numbers were drawn between the start of the forward pass and the backward pass.
-    drew_random_numbers: bool = False
+    # This is the sum of squares of the last layer's outputs. The ranks' sums add up to the
+    # reference run's sum if every sample went through the model in the same way.
+    output_squares: float = 0.0
     # If BatchNorm normalised with the statistics of this batch, it first did so here.
     batchnorm_stack: Stack | None = None
+
+
+@dataclass
+class Randomness:
+    """The random numbers that one process drew for one step. Dropout is off, and does not count."""
+
+    # In a reference run, some of the draws were replaced with the ranks' draws.
+    was_replayed: bool = False
+    # In a reference run, a draw had no counterpart on the ranks, or the other way round.
+    is_unmatched: bool = False
+    # The next two fields name the sources of draws: a line that called torch, or () for NumPy and
+    # `random`. A draw before the forward pass can only change the inputs, which we can check.
+    before_forward: set[Stack] = field(default_factory=set)
+    after_forward: set[Stack] = field(default_factory=set)
+    # In a reference run, a batch came from a DataLoader that makes random samples, and was not
+    # replaced with the ranks' batches.
+    has_random_batch: bool = False
 
 
 @dataclass
@@ -163,6 +212,9 @@ class StepDifference:
     changed_before: list[str]
     # These parameters have a gradient of zero in the distributed run, but not in the reference run.
     missing_gradients: list[str]
+    # For each parameter whose distributed gradient is a multiple of its reference gradient, this
+    # has the factor. To save memory, it is filled in only for the first steps that differ.
+    ratios: dict[str, float] = field(default_factory=dict)
     # These parameters were updated differently. Each gap is relative to the size of the update.
     update_gaps: dict[str, float] = field(default_factory=dict)
     # The optimizer settings that differ, as in {"lr": (distributed value, reference value)}.
@@ -180,6 +232,9 @@ class StepRecord:
     stack: Stack
     backward_stack: Stack
     inputs: ModelInputs
+    randomness: Randomness
+    loss: float  # This is the sum of the losses of the step's backward passes, or NaN.
+    rate: float  # This is the learning rate of the optimizer's first group of parameters.
     # The sum of squares of a few parameters after the step shows whether all ranks have the same
     # weights. It is None if those parameters are sharded.
     weight_squares: float | None
@@ -199,22 +254,55 @@ class EpochMismatch:
 
 
 @dataclass
-class PrintedLine:
-    """A line that the job printed, and what the job had done by then."""
+class Evaluation:
+    """The forward passes from one place, between two backward passes, that were not trained on."""
+
+    site: ForwardSite
+    steps: int  # This many optimizer steps came before them.
+    first_forward: int
+    last_forward: int
+    samples: "array[int]" = field(default_factory=lambda: array("I"))  # one checksum for each row
+    sample_count: int = 0  # This goes on counting when no more checksums are kept.
+    outputs_checksum: int = 0
+    # Every one of the passes belonged to a training step, as the passes of a teacher model do.
+    serves_training: bool = True
+
+
+@dataclass
+class Reduction:
+    """A collective that may have combined the ranks' values into a result."""
+
+    name: str  # such as "all_reduce" or "all_gather_object"
+    op: str  # such as "SUM". It is empty for a gather or a broadcast.
+    # The group's name, and how many such calls the rank had made in it. All ranks have the same id.
+    id: tuple[str, int]
+    stack: Stack
+    forwards: int  # This many forward passes came before it.
+    values: tuple[float, ...]  # The rank put these in. It is empty unless they are few.
+    # It exchanged many values between a forward pass and its backward pass, as SyncBatchNorm does.
+    is_in_the_model: bool
+    has_one_output: bool = False  # All entries of a gather's output list share their memory.
+
+
+@dataclass
+class Output:
+    """Something with numbers in it that the job reported, and what the job had done by then.
+
+    That is a line that the job printed or wrote to a file, or a call of a logger such as wandb.
+    """
 
     text: str
+    destination: str  # This is "" for the terminal, or else a file's path or a logger's name.
     stack: Stack
-    # The next three fields count from the start of the job.
+    # The next four fields count from the start of the job.
     steps: int
     forwards: int
     backwards: int
-    # Since the last optimizer step, a model was called without a backward pass through it.
-    has_evaluated: bool = False
-    # This is a checksum of the results of all reductions and gathers since the last optimizer step,
-    # or None if there were none. DDP's averaging of the gradients does not count.
-    reductions_checksum: int | None = None
-    # These are the latest values that reductions of small tensors returned, in any step so far.
-    reduced_values: tuple[float, ...] = ()
+    reductions: int
+    # In a CSV file or a logger's call, each value has a name. This holds the (name, text) pairs.
+    cells: tuple[tuple[str, str], ...] = ()
+    # The line was drawn again and again, like a progress bar, with no optimizer step in between.
+    is_progress_bar: bool = False
 
 
 @dataclass
@@ -229,10 +317,10 @@ class RankRecord:
     losses: "array[float]" = field(default_factory=lambda: array("d"))
     # The job divided its first loss by these Python numbers, as in `loss.sum() / 32`.
     loss_divisors: set[float] = field(default_factory=set)
-    # A backward pass went through the forward passes that have these numbers.
-    trained_forwards: set[int] = field(default_factory=set)
+    rates: set[float] = field(default_factory=set)  # These are all learning rates that were seen.
+    # For each line that draws random numbers with torch, this counts the steps in which it did.
+    draw_sites: Counter[Stack] = field(default_factory=Counter)
     precision: Precision = "float64"  # This is the coarsest floating-point dtype that was seen.
-    has_changing_buffers: bool = False
     has_loaded_weights: bool = False  # The job has called load_state_dict() on a module.
     # If two ranks initialised their shards of a parameter with the same values, this holds the
     # parameter's shape, and the place where the optimizer was made.
@@ -244,29 +332,32 @@ class RankRecord:
     # For each DataLoader, this holds the place where it was made, and its epochs.
     loaders: dict[LoaderKey, tuple[Stack, list[Epoch]]] = field(default_factory=dict)
     epoch_mismatch: EpochMismatch | None = None
-    # These are checksums of the samples that went into a model without being trained on.
-    evaluated_samples: "array[int]" = field(default_factory=lambda: array("I"))
+    # For each DataLoader, this holds its batch size and the lengths that it reported.
+    loader_sizes: dict[LoaderKey, dict[str, set[int]]] = field(default_factory=dict)
+    evaluations: list[Evaluation] = field(default_factory=list)
+    forwards: int = 0
 
-    # Output
-    printed: list[PrintedLine] = field(default_factory=list)
+    # Results
+    outputs: list[Output] = field(default_factory=list)
     lines_left_out: int = 0  # This many lines were dropped from the middle of a very long log.
-    # An empty line is recorded when the job ends. It tells what came before the return value.
-    ending: PrintedLine | None = None
+    large_files: list[str] = field(default_factory=list)  # These text files were not read.
+    reductions: list[Reduction] = field(default_factory=list)
+    # An empty output is recorded when the job ends. It tells what came before the return value.
+    ending: Output | None = None
 
     # What ddplab changed in the job
     adjustments: list[str] = field(default_factory=list)  # Each completes "to compare, ddplab ...".
     batch_scale: float = 1  # The training batch size was multiplied by this factor.
     original_batch_size: int = 0
-    has_scaled_rate: bool = False  # The learning rate was scaled up to go with the larger batch.
-    saw_clock_jump: bool = False
 
     # The run as a whole
     is_seeded: bool = True  # The job set torch's random seed itself.
     random_state: int = 0  # This is a checksum of the random generators when the job ended.
-    seconds: float = 0.0
+    libraries: dict[str, str] = field(default_factory=dict)  # See `preload.in_use`.
 
     # What went wrong for the comparison
     why_not_replayed: str = ""  # If the tape cannot be used for this job, this says why.
+    has_run_out_of_space: bool = False  # Some batches or random numbers are not on the tape.
     # The job read this file here, although an earlier run had changed the file.
     stale_file: tuple[str, Stack] | None = None
     hook_error: str = ""  # One of ddplab's hooks raised this error, and the recording stopped.

@@ -222,6 +222,10 @@ class Assignment(NamedTuple):
     rank: int
 
 
+# A rank raises this audit event with each value that it displays, so that a plugin can see it too.
+DISPLAY_EVENT = "ddplab.display"
+
+
 def display_marker(name: str) -> bytes:
     """What a rank prints in place of a displayed value.
 

@@ -64,6 +64,20 @@ class RankMagics(Magics):
         help="compare the result with the same cell on one process",
     )
     @spec.argument("--freeze-batchnorm", action="store_true", help="in a comparison")
+    @spec.argument(
+        "--metric",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="in a comparison, judge only the numbers with this name",
+    )
+    @spec.argument(
+        "--ignore-metric",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="in a comparison, leave out the numbers with this name",
+    )
     @_launch_options
     @spec.argument("--check", action="store_true", help="raise RunError unless all ranks finish")
     @cell_magic
@@ -133,8 +147,9 @@ def _check(given: argparse.Namespace) -> None:
         raise UsageError(
             "--keep cannot be used with --compare, because a comparison trains without dropout."
         )
-    if given.freeze_batchnorm and not given.compare:
-        raise UsageError("--freeze-batchnorm needs --compare.")
+    for option in ("freeze_batchnorm", "metric", "ignore_metric"):
+        if getattr(given, option) and not given.compare:
+            raise UsageError(f"--{option.replace('_', '-')} needs --compare.")
     if given.name in given.keep:
         raise UsageError(f"--as and --keep cannot both set {given.name}.")
 
@@ -148,8 +163,14 @@ def _launch(shell: Any, source: str, given: argparse.Namespace) -> tuple[Cell, R
     cell = Cell.compile(python, file, shell.user_ns, given.keep)
     if not given.compare:
         return cell, run_cell(cell, options)
-    launch = functools.partial(run_cell, cell)
-    return cell, compared(launch, options, given.freeze_batchnorm, result_of=_value)
+    return cell, compared(
+        functools.partial(run_cell, cell),
+        options,
+        metrics=given.metric,
+        ignore_metrics=given.ignore_metric,
+        freeze_batchnorm=given.freeze_batchnorm,
+        result_of=_value,
+    )
 
 
 def _value(ending: Ending | None) -> object:

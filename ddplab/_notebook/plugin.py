@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ddplab._launcher.job import Plugin
-from ddplab._launcher.protocol import Folder, display_marker
+from ddplab._launcher.protocol import DISPLAY_EVENT, Folder, display_marker
 from ddplab._record.startup.ddplab_imports import after_import
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"  # A widget cannot outlive its rank.
@@ -76,6 +76,7 @@ def _publish(folder: Folder, rank: int, data: dict[str, Any]) -> None:
     if data.keys() == {"text/plain"}:
         print(data["text/plain"])
     elif data:
+        sys.audit(DISPLAY_EVENT, data)
         name = uuid.uuid4().hex
         folder.display(rank, name).write_bytes(pickle.dumps(data))
         sys.stdout.flush()

@@ -3,28 +3,31 @@
 The user's job is not edited. Instead, these modules patch torch and Python around it:
 
     context.py      the state that all the hooks share
-    forwards.py     checksums each model's inputs, and notices backward passes
+    forwards.py     checksums each model's inputs, and tells training from evaluation
     steps.py        hooks optimizer.step(), to capture the step or to replay it
-    tape.py         the format of the files in which the steps are captured
+    tape.py         the files in which steps, batches and random numbers are captured
     loaders.py      records the ranks' batches, and gives the reference run the global batches
-    printing.py     records the lines that the job prints
+    draws.py        records the ranks' random numbers, and gives them to the reference run
+    outputs.py      records what the job prints, logs and writes, and the collectives before that
     adjustments.py  switches off dropout and other things that make even a correct job differ
+    probes.py       disturbs a repeated run, to show what each reported number depends on
     files.py        backs up each file before the job changes it
 
 All of them write into one `RankRecord`, which is saved when the job ends.
 """
 
 import pickle
-import time
 from pathlib import Path
 
-from ddplab._compare.capture import adjustments, files
+from ddplab._compare.capture import adjustments, files, probes
 from ddplab._compare.capture.context import Context
+from ddplab._compare.capture.draws import DrawHooks
 from ddplab._compare.capture.forwards import ForwardHooks
 from ddplab._compare.capture.loaders import LoaderHooks
-from ddplab._compare.capture.printing import PrintHooks
+from ddplab._compare.capture.outputs import OutputHooks
 from ddplab._compare.capture.steps import OptimizerHooks
 from ddplab._compare.records import RunConfig
+from ddplab._launcher import preload
 from ddplab._record.recorder import Recorder
 
 
@@ -35,22 +38,23 @@ class RankCapture:
         self, config: RunConfig, rank: int, recorder: Recorder, launch_folder: Path
     ) -> None:
         self._context = context = Context(config, rank, recorder)
-        self._start = time.monotonic()
         files.BackupHooks(context, launch_folder)
         with context.guarded():
             forwards = ForwardHooks(context)
-            self._optimizers = OptimizerHooks(context, forwards)
-            self._printing = PrintHooks(context, forwards)
-            recorder.observers.add(self._printing)
-            LoaderHooks(context, forwards)
+            draws = DrawHooks(context, forwards)
+            self._optimizers = OptimizerHooks(context, forwards, draws)
+            self._outputs = OutputHooks(context, forwards, self._optimizers)
+            recorder.observers.add(self._outputs)
+            LoaderHooks(context, forwards, draws)
             adjustments.apply(context, forwards, self._optimizers)
+            probes.apply(context, forwards, self._optimizers)
             files.detect_stale_reads(context)
 
     def finish(self) -> None:
         context = self._context
-        context.record.seconds = time.monotonic() - self._start
         with context.guarded():
-            self._printing.finish()
             self._optimizers.finish()
+            self._outputs.finish()
             adjustments.finish(context)
+            context.record.libraries = preload.in_use()
         context.config.record_path(context.rank).write_bytes(pickle.dumps(context.record))

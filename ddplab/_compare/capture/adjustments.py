@@ -1,16 +1,12 @@
 """Changes the job, in both runs, wherever even a correct job would otherwise differ.
 
 Dropout is an example. Two ranks and one process draw different dropout masks, so their gradients
-could never be equal. The comparison therefore switches dropout off. Changes of that kind are noted
-in the `RankRecord`, so that the report can tell the user about them.
-
-This module also distorts the clocks in a rerun, which shows which printed numbers are durations.
+differ. `draws.py` could copy the masks, but they are as large as the activations, and fused kernels
+never show theirs. The comparison therefore switches dropout off. Changes of that kind are noted in
+the `RankRecord`, so that the report can tell the user about them.
 """
 
-import functools
 import random
-import sys
-import time
 from typing import Any
 
 import numpy as np
@@ -19,16 +15,12 @@ import torch
 from ddplab._compare.capture.context import Context, random_state
 from ddplab._compare.capture.forwards import ForwardHooks
 from ddplab._compare.capture.steps import OptimizerHooks
-from ddplab._compare.records import DistortedClocks
 from ddplab._record.patching import patch
 
 _SEED = 1_234_000  # A job that sets no seed starts from this one.
 _FUNCTIONAL = "torch.nn.functional:"
 _DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout"
 _LOSS_SCALE = 256.0
-_CLOCKS = ("time", "perf_counter", "monotonic", "process_time")
-# Distorted clocks run slowly. If they ran fast, a job with a time limit would end early.
-_CLOCK_SPEED = 1 / 3
 
 
 def apply(context: Context, forwards: ForwardHooks, optimizers: OptimizerHooks) -> None:
@@ -42,8 +34,6 @@ def apply(context: Context, forwards: ForwardHooks, optimizers: OptimizerHooks) 
     _hook_batchnorm(context, forwards)
     _hold_the_loss_scale(context)
     _do_not_compile(context)
-    if context.config.rerun.clocks:
-        _distort_clocks(context, context.config.rerun.clocks)
 
 
 def finish(context: Context) -> None:
@@ -138,28 +128,3 @@ def _do_not_compile(context: Context) -> None:
         context.record.note_adjustment("ran compiled code eagerly")
         torch.compiler.set_stance("force_eager")
         return original(*args, **kwargs)
-
-
-def _distort_clocks(context: Context, clocks: DistortedClocks) -> None:
-    """Make the clocks of the `time` module give other readings, but only to the user's own code.
-
-    A duration with few digits, such as "0.3", could otherwise be equal in two runs by chance. It
-    would then look like a repeatable result.
-    """
-    jumps = 0
-
-    def read(start: float, ticks_per_second: int, original: Any) -> Any:
-        nonlocal jumps
-        now = original()
-        if not context.recorder.sources.is_users(sys._getframe(2).f_code.co_filename):
-            return now
-        if context.record.step_calls in clocks.jump_at_steps:
-            jumps += 1
-            context.record.saw_clock_jump = True
-        jumped = jumps * clocks.jump_seconds * ticks_per_second
-        return start + type(now)(_CLOCK_SPEED * (now - start) + jumped)
-
-    for name in _CLOCKS:
-        for function, ticks_per_second in ((name, 1), (f"{name}_ns", 10**9)):
-            start = getattr(time, function)()
-            patch(f"time:{function}")(functools.partial(read, start, ticks_per_second))

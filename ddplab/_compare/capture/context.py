@@ -47,8 +47,9 @@ def random_state() -> int:
     states = [torch.get_rng_state()]
     if torch.cuda.is_initialized():
         states.append(torch.cuda.get_rng_state())
+    return hash((random_state_outside_torch(), *(zlib.crc32(s.numpy().tobytes()) for s in states)))
+
+
+def random_state_outside_torch() -> int:
     _, keys, position, *_ = np.random.get_state()
-    mixed = zlib.crc32(np.asarray(keys).tobytes(), int(position))
-    for state in states:
-        mixed = zlib.crc32(state.numpy().tobytes(), mixed)
-    return hash((mixed, random.getstate()[1]))
+    return hash((zlib.crc32(np.asarray(keys).tobytes(), int(position)), random.getstate()[1]))

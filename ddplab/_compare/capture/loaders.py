@@ -5,31 +5,57 @@ and [1, 3]. Left alone, one process would train on just [0, 1], and get a differ
 
 So in the distributed run, each rank records the indices that its loaders draw. The driver joins
 them into a `BatchPlan`. In the reference run, the same loader gets a batch size of 4, and draws
-[0, 1, 2, 3]. Only loaders that are used for training get the ranks' order and padding. An
-evaluation keeps its own samples, so that a metric that counts the padding shows up as wrong.
+[0, 2, 1, 3]. Only loaders that are used for training are changed. An evaluation stays as it is
+written, so that padding or a dropped last batch on the ranks shows up as a wrong result.
+
+With random augmentation, equal indices still give different samples. So the ranks also save their
+batches on the tape. If a loader proves to be random, the reference run gets those saved batches.
+Other loaders keep their own batches, because a difference there is a bug that we want to find.
 """
 
+import contextlib
 import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils.data import IterableDataset
 
-from ddplab._compare.capture.context import Context
+from ddplab._compare.capture import tape
+from ddplab._compare.capture.context import Context, random_state
+from ddplab._compare.capture.draws import DrawHooks
 from ddplab._compare.capture.forwards import ForwardHooks
 from ddplab._compare.records import Batches, BatchPlan, Epoch, EpochMismatch, LoaderKey
-from ddplab._record import private
+from ddplab._record import checksums, private
 from ddplab._record.patching import patch
 from ddplab._trace.events import Stack
 
 _MAX_INDICES = 1_000_000  # Each rank records at most this many dataset indices.
+_UNDECIDED_BATCHES = 4
+_MAX_TESTS = 5  # A loader counts as deterministic once this many tests have found no randomness.
+
+
+@dataclass
+class _Progress:
+    """Where a loader's iterator is in its epoch."""
+
+    key: LoaderKey
+    epoch: Epoch
+    planned: Epoch | None = None  # In the reference run, this is the ranks' training epoch.
+    has_planned_indices: bool = False  # The reference run draws the same indices as the ranks did.
+    batches_given: int = 0
 
 
 class LoaderHooks:
-    def __init__(self, context: Context, forwards: ForwardHooks) -> None:
+    def __init__(self, context: Context, forwards: ForwardHooks, draws: DrawHooks) -> None:
+        self._draws, self._store = draws, tape.Store(context, "batches")
+        self._random_loaders: set[LoaderKey] = set()
+        self._tests_made = Counter[LoaderKey]()  # how often a loader was tested for randomness
         self._context, self._record, self._forwards = context, context.record, forwards
         # For each dataset, this holds a reference to it and a list of the loaders made for it. A
         # loader is listed as the place where it was made, and the id of its batch sampler.
@@ -56,8 +82,18 @@ class LoaderHooks:
                     sys._getframe(2).f_code.co_filename
                 )
                 key = self._keys[loader.batch_sampler] = self._key(loader, is_users)
-                if plan := self._context.config.batch_plans.get(key):
+                self._note_sizes(key, loader.batch_sampler)
+                if plan := self._context.config.alignment.batch_plans.get(key):
                     self._set_batch_size(loader, plan)
+                    self._note_sizes(key, loader.batch_sampler)
+
+    def _note_sizes(self, key: LoaderKey, batch_sampler: Any) -> None:
+        """Record a loader's batch size and length, so that we recognise them in a printed line."""
+        sizes = self._record.loader_sizes.setdefault(key, {"batch size": set(), "length": set()})
+        if isinstance(size := vars(_innermost(batch_sampler)).get("batch_size"), int):
+            sizes["batch size"].add(size)
+        if count := _batch_count(batch_sampler):
+            sizes["length"].add(count)
 
     def _key(self, loader: Any, is_users: bool) -> LoaderKey:
         """Make a key that will identify this same loader in the other run.
@@ -86,11 +122,10 @@ class LoaderHooks:
     def _set_batch_size(self, loader: Any, plan: BatchPlan) -> None:
         """Give one of the reference run's loaders the global batch size."""
         sampler = _innermost(loader.batch_sampler)
-        trains = any(epoch.was_trained_on for epoch in plan.epochs)
         original = vars(sampler).get("batch_size")
         if plan.global_batch_size is None or not isinstance(original, int):
             return
-        size = plan.global_batch_size // (self._context.config.micro_batches if trains else 1)
+        size = plan.global_batch_size // self._context.config.alignment.micro_batches
         # If every epoch was a single batch, a small global batch only means a small dataset.
         is_single_batch = all(len(epoch.batches) < 2 for epoch in plan.epochs)
         if size == original or (size < original and is_single_batch):
@@ -101,8 +136,7 @@ class LoaderHooks:
         self._record.note_adjustment(
             f"gave the one-process run batches of {size:,} in place of {original:,}"
         )
-        if trains:
-            self._record.batch_scale, self._record.original_batch_size = size / original, original
+        self._record.batch_scale, self._record.original_batch_size = size / original, original
 
     def _next_indices(self, original: Any, iterator: Any) -> Any:
         state = vars(iterator)
@@ -120,16 +154,19 @@ class LoaderHooks:
             return
         is_indexed = not isinstance(dataset, IterableDataset) and hasattr(dataset, "__len__")
         epoch, epochs = Epoch(len(dataset) if is_indexed else None), self._record.loaders[key][1]
-        batches = state["_sampler_iter"]
+        batches, progress = state["_sampler_iter"], _Progress(key, epoch)
+        alignment = self._context.config.alignment
         if self._context.config.is_capture:
             batches = self._captured(batches, epoch, _batch_count(sampler) if is_indexed else None)
-        elif (plan := self._context.config.batch_plans.get(key)) and len(epochs) < len(plan.epochs):
+        elif (plan := alignment.batch_plans.get(key)) and len(epochs) < len(plan.epochs):
             planned = plan.epochs[len(epochs)]
-            is_same_dataset = is_indexed and planned.dataset_length == epoch.dataset_length
-            if planned.was_trained_on and is_same_dataset:
-                batches = self._replayed(batches, planned)
+            if planned.was_trained_on:
+                if is_indexed and planned.dataset_length == epoch.dataset_length:
+                    batches = self._replayed(batches, planned)
+                    progress.has_planned_indices = self._record.epoch_mismatch is None
+                progress.planned = planned
         epochs.append(epoch)
-        state.update(_sampler_iter=batches, _ddplab_indices=batches, _ddplab_epoch=epoch)
+        state.update(_sampler_iter=batches, _ddplab_indices=batches, _ddplab_progress=progress)
 
     def _captured(self, batches: Iterator[Any], epoch: Epoch, count: int | None) -> Iterator[Any]:
         """Pass a rank's batches of indices through, and record them in `epoch`."""
@@ -156,7 +193,7 @@ class LoaderHooks:
         repeated or missed samples, replaying their batches would hide that bug.
         """
         config, record = self._context.config, self._record
-        pieces = config.micro_batches
+        pieces = config.alignment.micro_batches
         limit = len(planned.batches) * pieces  # The sampler may be endless.
         if planned.is_complete:
             limit = max(limit, 2 * (planned.dataset_length or 0))
@@ -172,26 +209,99 @@ class LoaderHooks:
                 record.note_adjustment(
                     "gave the one-process run the ranks' order of samples and padding"
                 )
-                size = -(-len(batch) // pieces)  # This divides and rounds up.
-                parts = [batch[start : start + size] for start in range(0, len(batch), size)]
-            replayed += parts
+            size = -(-len(batch) // pieces)  # This divides and rounds up.
+            replayed += [batch[start : start + size] for start in range(0, len(batch), size)]
         return iter(replayed) if planned.is_complete else chain(replayed, batches)
 
     def _next_batch(self, original: Any, iterator: Any) -> Any:
         if not self._context.is_recording:
             return original(iterator)
-        evaluations = self._forwards.evaluations
+        evaluations = self._forwards.passes_without_gradients
+        self._forwards.interruptions += 1
         self._feeding = {n: fed for n, fed in self._feeding.items() if fed[1] == evaluations}
         self._feeding.pop(id(iterator), None)
-        batch = original(iterator)
-        if epoch := vars(iterator).get("_ddplab_epoch"):
-            self._feeding[id(iterator)] = epoch, evaluations
+        with self._draws.paused():
+            batch = original(iterator)
+            if progress := vars(iterator).get("_ddplab_progress"):
+                self._feeding[id(iterator)] = progress.epoch, evaluations
+                with self._context.guarded():
+                    self._save_or_replace(checksums.tensors_in(batch), progress, vars(iterator))
+                progress.batches_given += 1
         return batch
+
+    def _save_or_replace(
+        self, tensors: list[torch.Tensor], progress: _Progress, state: dict[str, Any]
+    ) -> None:
+        """Save a rank's batch, or overwrite the reference run's batch with the ranks' batches."""
+        config = self._context.config
+        if config.is_capture:
+            # An epoch that has not been trained on after many batches is an evaluation.
+            may_train = progress.epoch.was_trained_on or progress.batches_given < _UNDECIDED_BATCHES
+            if may_train and self._store.reserve(tensors):
+                position = self._store.write(list(map(tape.view, tensors)))
+                progress.epoch.on_tape.append([(self._context.rank, position)])
+            return
+        if progress.planned is None:
+            return
+        saved = self._saved_batch(progress, tensors)
+        if saved and all(map(np.array_equal, saved, map(tape.view, tensors))):
+            return
+        is_random = self._is_random(progress.key, state)
+        may_take = is_random if progress.has_planned_indices else config.alignment.takes_all_batches
+        if saved and may_take:
+            for values, tensor in zip(saved, tensors, strict=True):
+                tape.put(values, tensor)
+            what = "randomly augmented samples" if is_random else "batches"
+            self._record.note_adjustment(f"gave the one-process run the ranks' {what}")
+        elif is_random:
+            self._draws.note_random_batch()
+
+    def _saved_batch(
+        self, progress: _Progress, like: list[torch.Tensor]
+    ) -> list[tape.Array] | None:
+        """The ranks' batches, joined. Returns None unless that gives the shapes of `like`."""
+        pieces = self._context.config.alignment.micro_batches
+        number, piece = divmod(progress.batches_given, pieces)
+        if not progress.planned or number >= len(progress.planned.on_tape):
+            return None
+        by_rank = [self._store.read(*place)[0] for place in progress.planned.on_tape[number]]
+        if any(len(arrays) != len(like) for arrays in by_rank):
+            return None
+        joined = []
+        for tensor, *parts in zip(like, *by_rank, strict=True):
+            if not tensor.dim() or any(part.shape[1:] != tensor.shape[1:] for part in parts):
+                return None
+            whole = np.concatenate(parts)
+            size = -(-len(whole) // pieces)
+            joined.append(whole[piece * size : (piece + 1) * size])
+        return joined if list(map(len, joined)) == list(map(len, like)) else None
+
+    def _is_random(self, key: LoaderKey, state: dict[str, Any]) -> bool:
+        """Whether a loader's samples are random. We find out by loading a few of them twice."""
+        if key not in self._random_loaders and self._tests_made[key] < _MAX_TESTS:
+            self._tests_made[key] += 1
+            before = random_state()
+            # Some datasets work only inside a worker. Those then count as deterministic.
+            with contextlib.suppress(Exception):
+                first, second = (_first_samples(state) for _ in range(2))
+                if first != second or random_state() != before:
+                    self._random_loaders.add(key)
+        return key in self._random_loaders
 
     def _after_backward(self) -> None:
         for epoch, _ in self._feeding.values():
             epoch.was_trained_on = True
         self._feeding.clear()
+
+
+def _first_samples(state: dict[str, Any]) -> list[int]:
+    """Checksums of a batch of the first samples in the dataset of a loader's iterator."""
+    dataset, count = state["_dataset"], 4
+    if isinstance(dataset, IterableDataset):
+        samples = list(islice(dataset, count))
+    else:
+        samples = [dataset[index] for index in range(min(count, len(dataset)))]
+    return list(map(checksums.of_tensor, checksums.tensors_in(state["_collate_fn"](samples))))
 
 
 def _innermost(batch_sampler: Any) -> Any:

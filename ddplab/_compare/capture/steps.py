@@ -9,15 +9,18 @@
 So the reference run's update starts from exactly the ranks' gradients, and its next step starts
 from exactly the ranks' weights. A wrong gradient and a wrong update can be told apart, and rounding
 errors cannot add up from step to step.
+
+A probe repeats the distributed run. It only takes the tape's weights (`_Pin`).
 """
 
+import contextlib
 import math
 import pickle
 import re
 import sys
 import weakref
-from collections.abc import Iterable
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,15 +31,18 @@ from torch.optim.optimizer import (
 
 from ddplab._compare.capture import tape
 from ddplab._compare.capture.context import Context, random_state
+from ddplab._compare.capture.draws import DrawHooks
 from ddplab._compare.capture.forwards import ForwardHooks
 from ddplab._compare.records import StepDifference, StepRecord
 from ddplab._record import checksums
 from ddplab._record.hooks import is_outermost
 from ddplab._record.patching import patch
 
-# A run stops keeping a `StepRecord` for each step after this many steps, or this many samples.
+# A rank stops keeping a `StepRecord` for each step after this many steps, or this many samples.
 _MAX_STEPS = 20_000
 _MAX_SAMPLES = 2_000_000
+_MAX_STEPS_WITH_RATIOS = 100
+_ROUNDING = 1e-5  # A step whose gradients differ by less than this share needs no ratios.
 _MAX_NAMED = 3  # A finding names at most this many parameters.
 # From equal gradients, the two runs' updates of a parameter may differ by this share of the update.
 _UPDATE_TOLERANCE = 0.01
@@ -44,8 +50,8 @@ _BUFFER_TOLERANCE = 1e-4  # A buffer may differ by this share of its norm.
 _WRAPPER_PREFIX = re.compile(r"^((module|_orig_mod)\.)+")  # DDP and torch.compile add these.
 
 
-class _TapeUser(Protocol):
-    """What `OptimizerHooks` calls. `_Capture` writes the tape, and `_Replay` reads it."""
+class _TapeUser:
+    """What `OptimizerHooks` calls. This base class does nothing, for a run that needs no tape."""
 
     def on_new_optimizer(self, number: int, parameters: list[Any]) -> None:
         """The job has made an optimizer, before it has trained or loaded any weights."""
@@ -67,23 +73,25 @@ class _TapeUser(Protocol):
         `is_repeatable` is False if the optimizer drew random numbers or computed further gradients.
         Equal gradients need not give equal updates in that case.
         """
+        return None
 
-    def finish(self) -> None: ...
+    def finish(self) -> None:
+        """The job has ended."""
 
 
 class OptimizerHooks:
     """Notices each optimizer step, and adds a `StepRecord` for it to this rank's record."""
 
-    def __init__(self, context: Context, forwards: ForwardHooks) -> None:
+    def __init__(self, context: Context, forwards: ForwardHooks, draws: DrawHooks) -> None:
         self._context, self._record, self._forwards = context, context.record, forwards
-        self._tape_user: _TapeUser = (
-            _Capture(context, forwards) if context.config.is_capture else _Replay(context, forwards)
-        )
+        self._draws, self._tape_user = draws, _tape_user(context, forwards)
+        self.after_step: list[Callable[[], None]] = []
         self.has_optimizer = False
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._optimizers_made = self._samples = self._random_state = 0
         # This is how often the current step() has computed gradients. It is 1 for most optimizers.
         self._gradient_computations = 0
+        self._loss = math.nan
         self._backwards = -1  # This many backward passes had run by the last step.
         self._stepped: set[int] = set()  # These optimizers have stepped since the last backward().
         self._backward_squares: dict[int, float] = {}  # The keys are the parameters' ids.
@@ -97,6 +105,12 @@ class OptimizerHooks:
         self._forwards.end_step()
         self._tape_user.finish()
 
+    def note_rates(self) -> None:
+        """Record the current learning rates, so that we recognise one that the job prints."""
+        if len(self._record.rates) < _MAX_STEPS:
+            groups = (group for one in self._optimizers for group in one.param_groups)
+            self._record.rates.update(map(_rate, groups))
+
     def _construct(self, original: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
         self.has_optimizer = True
@@ -104,6 +118,8 @@ class OptimizerHooks:
             with self._context.guarded():
                 self._optimizers.add(optimizer)
                 self._optimizers_made += 1
+                self._draws.start()
+                self.note_rates()
                 # Once the job has loaded weights, the reference run must not copy the ranks'
                 # weights. A load that goes wrong on the ranks may be the bug that we are after.
                 if not self._record.has_loaded_weights and not self._record.step_calls:
@@ -145,7 +161,8 @@ class OptimizerHooks:
             parameters = _parameters(optimizer)
             for parameter in (p for p in parameters if p.is_floating_point()):
                 self._forwards.note_dtype(parameter)
-            self._inputs = self._forwards.end_step()
+            self._inputs, self._randomness = self._forwards.end_step(), self._draws.end_step()
+            self.note_rates()
             squares = [self._backward_squares.get(id(parameter), 0.0) for parameter in parameters]
             self._tape_user.before_update(optimizer, parameters, squares)
             self._random_state = random_state()
@@ -161,8 +178,8 @@ class OptimizerHooks:
             if computations > 1:
                 self._forwards.end_step()
             self._record_step(optimizer, difference)
-            if self._context.config.rerun.shifts_random_state:
-                torch.rand(1)  # This changes the random numbers that the job draws from here on.
+            for listener in self.after_step:
+                listener()
         stop_after = self._context.config.rerun.stop_after
         if stop_after is not None and self._record.step_calls > stop_after:
             sys.exit()
@@ -172,28 +189,39 @@ class OptimizerHooks:
         # Optimizers that step after the same backward pass share one step number.
         if len(record.losses) != self._backwards or id(optimizer) in self._stepped:
             record.last_step_number += 1
+            self._loss = sum(record.losses[max(self._backwards, 0) :] or [math.nan])
             self._backwards, self._stepped = len(record.losses), set()
         self._stepped.add(id(optimizer))
         self._samples += len(self._inputs.samples)
-        # Each rank gets its share of the limit, so that both runs stop recording at the same step.
-        config = self._context.config
-        limit = _MAX_SAMPLES // (config.distributed_world_size if config.is_capture else 1)
-        if record.step_calls < _MAX_STEPS and (self._samples <= limit or not record.steps):
+        # The reference run records every step that is on the tape, however many samples it has.
+        has_room = self._samples <= _MAX_SAMPLES or not record.steps or difference is not None
+        if record.step_calls == len(record.steps) < _MAX_STEPS and has_room:
             parameters = _parameters(optimizer)
             some = parameters[:: len(parameters) // 4 + 1]
             squares = sum(map(tape.squares, some)) if all(map(checksums.is_plain, some)) else None
             stacks = self._context.here(), self._forwards.backward_stack
-            step = StepRecord(record.last_step_number, *stacks, self._inputs, squares, difference)
-            record.steps.append(step)
+            given = self._inputs, self._randomness, self._loss, _rate(optimizer.param_groups[0])
+            record.steps.append(
+                StepRecord(record.last_step_number, *stacks, *given, squares, difference)
+            )
         record.step_calls += 1
 
 
-class _Capture:
+def _tape_user(context: Context, forwards: ForwardHooks) -> _TapeUser:
+    config = context.config
+    if config.is_capture:
+        return _Capture(context, forwards)
+    if probe := config.rerun.probe:
+        return _Pin(context, forwards) if probe.pins_weights else _TapeUser()
+    return _Replay(context, forwards) if config.alignment.replays_steps else _TapeUser()
+
+
+class _Capture(_TapeUser):
     """Writes the distributed run's steps to the tape, until the allowed disk space is used up."""
 
     def __init__(self, context: Context, forwards: ForwardHooks) -> None:
         self._context, self._forwards = context, forwards
-        self._bytes_left: float = context.config.max_tape_bytes
+        self._bytes_left: float = tape.SHARE_OF_THE_STEPS * context.config.max_tape_bytes
         self._has_ended = False
         self._entry: tape.Entry | None = None
         self._buffers: dict[str, int] = {}  # This holds each buffer's checksum as last written.
@@ -239,9 +267,6 @@ class _Capture:
             pickle.dump(entry, file, pickle.HIGHEST_PROTOCOL)
         self._entry = None
 
-    def finish(self) -> None:
-        pass
-
     def _reserve_space(self, parameters: list[Any], copies: int) -> bool:
         """Reserve space on the tape for these parameters. Returns whether this rank writes them.
 
@@ -258,24 +283,60 @@ class _Capture:
         return True
 
 
-class _Replay:
+class _Pin(_TapeUser):
+    """Gives a rank of a probe the weights that it had after the same step of the first run."""
+
+    def __init__(self, context: Context, forwards: ForwardHooks) -> None:
+        self._context, self._forwards = context, forwards
+        self._tape = self._reader("steps")
+
+    def _reader(self, content: int | str) -> tape.Reader:
+        config = self._context.config
+        own = tape.path(config, self._context.rank, content)
+        return tape.Reader([own if own.exists() else tape.path(config, 0, content)])
+
+    def on_new_optimizer(self, number: int, parameters: list[Any]) -> None:
+        with contextlib.closing(self._reader(number)) as reader:
+            self._take_weights(reader.next(), parameters)
+
+    def after_update(self, optimizer: Any, parameters: list[Any], is_repeatable: bool) -> None:
+        self._take_weights(entry := self._tape.next(), parameters)
+        # Other random samples would change BatchNorm's statistics, and so every evaluation.
+        if entry and (probe := self._context.config.rerun.probe) and probe.influence == "chance":
+            for name, buffer in _named_buffers(self._forwards.models).items():
+                if name in entry.buffers and entry.buffers[name].shape == buffer.shape:
+                    tape.put(entry.buffers[name], buffer)
+
+    def finish(self) -> None:
+        self._tape.close()
+
+    def _take_weights(self, entry: tape.Entry | None, parameters: list[Any]) -> None:
+        shapes = [tuple(tape.local(parameter).shape) for parameter in parameters]
+        if entry and [taped.weights.shape for taped in entry.parameters] == shapes:
+            for taped, parameter in zip(entry.parameters, parameters, strict=True):
+                tape.put(taped.weights, parameter)
+
+
+class _Replay(_TapeUser):
     """Compares each reference step with the tape, and then takes the tape's values."""
 
     def __init__(self, context: Context, forwards: ForwardHooks) -> None:
         self._context, self._record, self._forwards = context, context.record, forwards
-        self._tape = self._reader(None)
+        self._tape = self._reader("steps")
         # Between `before_update` and `after_update`, this holds the step's entry on the tape, the
         # differences so far, the parameters' names, and their values before the update.
         self._step: tuple[tape.Entry, StepDifference, list[str], list[tape.Array]] | None = None
         self._original_rates: list[Any] = []
+        # The first step with a learning rate decides by which factor the job scales its rate.
+        self._rate_factor: float | None = None
+        self._steps_with_ratios = 0
         self._taped_buffers: dict[str, tape.Array] = {}  # These are rank 0's latest values.
-        self._first_buffer_checksums: dict[str, int] = {}
         self._noise = torch.Generator().manual_seed(0)
 
-    def _reader(self, optimizer_number: int | None) -> tape.Reader:
+    def _reader(self, content: int | str) -> tape.Reader:
         config = self._context.config
         ranks = range(config.distributed_world_size)
-        return tape.Reader(tape.path(config, rank, optimizer_number) for rank in ranks)
+        return tape.Reader(tape.path(config, rank, content) for rank in ranks)
 
     def on_new_optimizer(self, number: int, parameters: list[Any]) -> None:
         reader = self._reader(number)
@@ -313,6 +374,10 @@ class _Replay:
         weights = list(map(tape.copy, parameters))
         names = _parameter_names(self._forwards.models, parameters)
         difference = _compare_gradients(entry, parameters, names, weights, backward_squares)
+        is_off = difference.gradient_gap > _ROUNDING * difference.reference_norm
+        self._steps_with_ratios += is_off
+        if not is_off or self._steps_with_ratios > _MAX_STEPS_WITH_RATIOS:
+            difference.ratios = {}
         self._allow_for_a_scaled_rate(optimizer, entry.settings)
         for name, value in tape.settings(optimizer).items():
             if not math.isclose(entry.settings.get(name, value), value, rel_tol=1e-6):
@@ -355,38 +420,41 @@ class _Replay:
         Suppose that the job sets `lr = 0.1 * world_size`. On one process it chooses 0.1, because it
         does not know that we doubled its batch to match two ranks. The ranks' 0.2 is the right rate
         for that batch. The same goes for a job that scales by the square root.
+
+        The factor must hold from the first step on. Rates that are equal at first, and differ by
+        that factor later, come from schedules that have drifted apart.
         """
         scale, groups = self._record.batch_scale, optimizer.param_groups
         rates = [rate for name, rate in settings.items() if name.startswith("lr")]
-        if scale == 1 or len(rates) != len(groups) or not any(rates):
+        if len(rates) != len(groups) or not any(rates):
             return
-        for factor in (scale, math.sqrt(scale)):
-            pairs = list(zip(groups, rates, strict=True))
-            if all(math.isclose(factor * g["lr"], rate, rel_tol=1e-6) for g, rate in pairs):
-                self._original_rates = [group["lr"] for group in groups]
-                for group, rate in pairs:
-                    group["lr"] = rate
-                self._record.has_scaled_rate = True
-                self._record.note_adjustment(
-                    f"gave the one-process run the ranks' learning rate, which is {factor:.3g} "
-                    "times the rate that the script chose for one process"
-                )
-                return
+        pairs = list(zip(groups, rates, strict=True))
+
+        def fits(factor: float) -> bool:
+            return all(math.isclose(factor * g["lr"], rate, rel_tol=1e-6) for g, rate in pairs)
+
+        if self._rate_factor is None:
+            self._rate_factor = next(filter(fits, (scale, math.sqrt(scale))), 1)
+        if (factor := self._rate_factor or 1) != 1 and fits(factor):
+            self._original_rates = [group["lr"] for group in groups]
+            for group, rate in pairs:
+                group["lr"] = rate
+            self._record.note_adjustment(
+                f"gave the one-process run the ranks' learning rate, which is {factor:.3g} "
+                "times the rate that the script chose for one process"
+            )
 
     def _differing_buffers(self, entry: tape.Entry) -> list[str]:
         """The names of the buffers that differ from rank 0's buffers after this step."""
         self._taped_buffers |= entry.buffers
         differing = []
         for name, buffer in _named_buffers(self._forwards.models).items():
-            checksum = checksums.of_tensor(buffer)
-            if self._first_buffer_checksums.setdefault(name, checksum) != checksum:
-                self._record.has_changing_buffers = True
             taped, values = self._taped_buffers.get(name), tape.view(buffer)
             if taped is None or taped.shape != values.shape or np.array_equal(taped, values):
                 continue
             if tape.norm(taped * 1.0 - values) > _BUFFER_TOLERANCE * tape.norm(values):
                 differing.append(name)
-                if self._context.config.rerun.copies_buffers:
+                if self._context.config.alignment.copies_buffers:
                     tape.put(taped, buffer)
         return differing
 
@@ -426,7 +494,7 @@ def _compare_gradients(
     backward_squares: list[float],
 ) -> StepDifference:
     """Measure how this step's gradients, and the weights before it, differ from the tape's."""
-    gaps, changed, missing = {}, [], []
+    gaps, ratios, changed, missing = {}, {}, [], []
     distributed_squares = reference_squares = 0.0
     for name, taped, parameter, old in zip(
         names, entry.parameters, parameters, weights, strict=True
@@ -442,6 +510,8 @@ def _compare_gradients(
         distributed_norm, reference_norm = tape.norm(distributed), tape.norm(reference)
         distributed_squares += distributed_norm**2
         reference_squares += reference_norm**2
+        if (ratio := _ratio(distributed_norm, reference_norm, gap)) is not None:
+            ratios[name] = ratio
         if reference_norm and not distributed_norm:
             missing.append(name)
         expected = taped.weight_squares_before
@@ -449,12 +519,7 @@ def _compare_gradients(
             changed.append(name)
     total_gap = math.hypot(*gaps.values())
 
-    # The two gradients' inner product follows from |a - b|^2 = |a|^2 + |b|^2 - 2ab. If the cosine
-    # between them is 1 or -1, then one gradient is a multiple of the other.
-    product = (distributed_squares + reference_squares - total_gap**2) / 2
-    is_parallel = product**2 > (1 - 1e-4) * distributed_squares * reference_squares > 0
-
-    # The same comparison for the moment when backward() ended, from each parameter's norm alone.
+    # Compare the gradients at the moment when backward() ended, from each parameter's norm alone.
     distributed_norms = np.sqrt([taped.backward_squares for taped in entry.parameters])
     reference_norms = np.sqrt(backward_squares)
     distributed_then, reference_then = tape.norm(distributed_norms), tape.norm(reference_norms)
@@ -465,7 +530,7 @@ def _compare_gradients(
         gradient_gap=total_gap,
         worst_parameters=sorted(gaps, key=lambda name: -gaps[name])[:_MAX_NAMED],
         differing_count=sum(gap >= 0.01 * total_gap for gap in gaps.values()),
-        ratio=product / reference_squares if is_parallel else None,
+        ratio=_ratio(math.sqrt(distributed_squares), math.sqrt(reference_squares), total_gap),
         backward_ratio=distributed_then / reference_then if reference_then else None,
         relative_backward_gap=gap_then / reference_then if reference_then else math.inf,
         was_edited=not (
@@ -474,7 +539,22 @@ def _compare_gradients(
         ),
         changed_before=changed,
         missing_gradients=[name for name in missing if gaps[name] >= 0.01 * total_gap],
+        ratios=ratios,
     )
+
+
+def _ratio(distributed_norm: float, reference_norm: float, gap: float) -> float | None:
+    """The factor, if one gradient is a multiple of the other. `gap` is their difference's norm."""
+    # The gradients' inner product follows from |a - b|^2 = |a|^2 + |b|^2 - 2ab. If the cosine
+    # between them is 1 or -1, then one gradient is a multiple of the other.
+    product = (distributed_norm**2 + reference_norm**2 - gap**2) / 2
+    is_parallel = product**2 > (1 - 1e-4) * (distributed_norm * reference_norm) ** 2 > 0
+    return product / reference_norm**2 if is_parallel else None
+
+
+def _rate(group: dict[str, Any]) -> float:
+    rate = group.get("lr")
+    return float(rate) if isinstance(rate, int | float | torch.Tensor) else 0.0
 
 
 def _is_close(first: float, second: float) -> bool:

@@ -4,9 +4,12 @@ A tape file is a sequence of pickled `Entry` objects, one for each optimizer ste
 rank should have the same gradients and weights, so only rank 0 writes. Under FSDP, each rank has a
 shard of every parameter. Each rank then writes its own file, and `Reader` joins the shards.
 
+Every rank also has two `Store` files, one for its batches and one for its random numbers.
+
 Values are stored as NumPy arrays. The first few functions convert between those and tensors.
 """
 
+import contextlib
 import math
 import pickle
 from collections.abc import Iterable, Sequence
@@ -17,10 +20,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from ddplab._compare.capture.context import Context
 from ddplab._compare.records import RunConfig
 
 Array = Any  # This stands for a NumPy array.
 Settings = dict[str, float]
+# The disk space is divided among the steps and the two stores.
+SHARE_OF_THE_STEPS, SHARE_OF_A_STORE = 0.7, 0.15
 
 
 @dataclass
@@ -119,9 +125,8 @@ def settings(optimizer: Any) -> Settings:
     return found
 
 
-def path(config: RunConfig, rank: int, optimizer_number: int | None = None) -> Path:
-    """The file of a rank's steps or, given an optimizer's number, of its starting weights."""
-    content = "steps" if optimizer_number is None else optimizer_number
+def path(config: RunConfig, rank: int, content: int | str = "steps") -> Path:
+    """One of a rank's files. An optimizer's number as `content` means its starting weights."""
     return config.folder / f"{config.capture_name}.{rank}.{content}.tape"
 
 
@@ -185,3 +190,35 @@ def _join_shards(shards: Sequence[TapedParameter]) -> TapedParameter:
         whole.weight_squares_before += shard.weight_squares_before
         whole.backward_squares += shard.backward_squares
     return whole
+
+
+class Store:
+    """Tensors that each rank saves, and that the reference run reads back in any order."""
+
+    def __init__(self, context: Context, content: str) -> None:
+        self._context, self._content = context, content
+        config = context.config
+        self._bytes_left = SHARE_OF_A_STORE * config.max_tape_bytes / config.distributed_world_size
+
+    def reserve(self, tensors: Iterable[torch.Tensor]) -> bool:
+        """Take the space for these tensors from this rank's share. False if they do not fit."""
+        self._bytes_left -= sum(tensor.nbytes for tensor in tensors)
+        self._context.record.has_run_out_of_space |= self._bytes_left < 0
+        return self._bytes_left >= 0
+
+    def write(self, value: object) -> int:
+        """Append a value to this rank's file, and return its position."""
+        with self._path(self._context.rank).open("ab") as file:
+            position = file.tell()
+            pickle.dump(value, file, pickle.HIGHEST_PROTOCOL)
+        return position
+
+    def read(self, rank: int, position: int) -> tuple[Any, int]:
+        """The value at this position of a rank's file, or None, and the position after it."""
+        with contextlib.suppress(FileNotFoundError, EOFError), self._path(rank).open("rb") as file:
+            file.seek(position)
+            return pickle.load(file), file.tell()
+        return None, position
+
+    def _path(self, rank: int) -> Path:
+        return path(self._context.config, rank, self._content)

@@ -3,12 +3,17 @@
 Nothing in this package imports torch or starts a process. `driver.py` makes the runs, and calls
 these modules between them:
 
-    runs.py      the two runs under comparison, and how far they may differ by rounding
-    batches.py   joins the ranks' batches into the batches for the reference run
-    training.py  finds the first optimizer step that differs, and the reason
-    samples.py   decides what it means if the two runs trained on different samples
-    outputs.py   compares the numbers that the job printed or returned
-    messages.py  the text of the findings about training
+    runs.py        the two runs under comparison, and how far they may differ by rounding
+    batches.py     joins the ranks' batches into the batches for the reference run
+    training.py    finds the first optimizer step that differs, and the reason
+    samples.py     decides what it means if the two runs trained on different samples
+    randomness.py  decides whether random numbers can explain a step that differs
+    messages.py    the text of the findings about training
+    numbers.py     finds the numbers in the job's outputs, and matches them between two runs
+    evaluations.py what the runs evaluated, and whether the ranks missed or repeated samples
+    expected.py    recognises numbers that have to differ, such as the length of a loader
+    results.py     decides which of those numbers are results, and whether the results agree
+    evidence.py    shows where a wrong result came from
 
 This file holds the last step, which sums up what those modules found.
 """
@@ -37,9 +42,9 @@ def inconclusive(reason: str) -> Conclusion:
 
 
 def conclude(pair: RunPair, finding: Finding | None, why_inconclusive: str = "") -> Conclusion:
-    """Sum up the checks. The runs agree only if some step or number was really compared."""
-    reason = why_inconclusive
-    if not (finding or reason or pair.steps_compared or pair.numbers_compared):
+    """Sum up the checks. The runs agree only if some step or result was really compared."""
+    reason = "" if finding else why_inconclusive
+    if not (finding or reason or pair.steps_compared or pair.results_compared):
         reason = _why_nothing_was_compared(pair)
     verdict: Verdict = "differs" if finding else "inconclusive" if reason else "agrees"
     points = training.chart_points(pair)
@@ -54,8 +59,8 @@ def _why_nothing_was_compared(pair: RunPair) -> str:
     has_stepped = pair.distributed.rank0.step_calls > 0
     steps = "no step could be compared" if has_stepped else "no optimizer stepped"
     return (
-        f"{steps}, and the job printed or returned no result to compare. Print the number "
-        "that you care about, after an evaluation or a reduction."
+        f"{steps}, and the job reported no result to compare. Print the number that you care "
+        "about, after an evaluation or a reduction."
     )
 
 
@@ -64,13 +69,19 @@ def _what_was_compared(pair: RunPair) -> str:
     if pair.steps_compared:
         some = "" if pair.steps_compared == total else f"{pair.steps_compared:,} of "
         parts.append(f"the gradients and updates of {some}{words.plural(total, 'step')}")
-    if pair.numbers_compared:
-        parts.append(f"{words.plural(pair.numbers_compared, 'number')} printed or returned")
-    return ", and ".join(parts)
+    if pair.results_compared:
+        parts.append(words.first_few(pair.results_compared, 3))
+        if total and not pair.steps_compared:
+            parts[-1] += ". The training itself was not compared"
+    return ", and in ".join(parts)
 
 
 def _adjustment_notes(pair: RunPair, is_unseeded: bool) -> list[str]:
     made = list(dict.fromkeys(what for record in pair.all_records for what in record.adjustments))
     if is_unseeded and pair.reference.rank0.step_calls:
         made.insert(0, "gave the one-process run rank 0's seed, since the job sets none")
+    if any(step.randomness.was_replayed for step in pair.reference.rank0.steps):
+        made.append("gave the one-process run the random numbers that the ranks drew in training")
+    if pair.alignment.copies_buffers:
+        made.append("gave the one-process run rank 0's buffers after each step")
     return [f"to make the runs comparable, ddplab {'; '.join(made)}."] if made else []

@@ -15,7 +15,7 @@ from ddplab._compare.verdict.runs import FinishedRun
 
 
 def batch_plans(records: list[RankRecord]) -> dict[LoaderKey, BatchPlan]:
-    """A plan for each DataLoader. The keys are rank 0's, which the reference run will have too.
+    """A plan for each training loader. The keys are rank 0's, which the reference run has too.
 
     Rank 0 may make loaders that the other ranks do not make, which shifts its keys. So the ranks'
     loaders are matched with each other by the line of code that made them.
@@ -27,7 +27,8 @@ def batch_plans(records: list[RankRecord]) -> dict[LoaderKey, BatchPlan]:
     for line, (key, _) in loaders_by_rank[0].items():
         found = (loaders[line][1] for loaders in loaders_by_rank if line in loaders)
         epochs_by_rank = [epochs for epochs in found if epochs]
-        if epochs_by_rank and epochs_by_rank[0][0].batches:
+        trains = any(epoch.was_trained_on for epochs in epochs_by_rank for epoch in epochs)
+        if trains and epochs_by_rank[0][0].batches:
             plans[key] = _batch_plan(epochs_by_rank, distinct_batches)
     return plans
 
@@ -44,12 +45,13 @@ def _loaders_by_line(record: RankRecord) -> dict[object, tuple[LoaderKey, list[E
 
 def _batch_plan(epochs_by_rank: list[list[Epoch]], distinct_batches: int) -> BatchPlan:
     """`distinct_batches` is how many different batches the ranks' models got in the first step."""
-    epochs = [_global_epoch([e for e in same if e]) for same in zip_longest(*epochs_by_rank)]
     shards = len(_distinct_epochs([of_a_rank[0] for of_a_rank in epochs_by_rank]))
-    if shards == 1 and any(epoch.was_trained_on for epoch in epochs):
+    if shards == 1:
         # All ranks drew the same indices. They can still have got different samples, from an
         # IterableDataset or because each rank holds another dataset.
         shards = distinct_batches
+    alike = ([epoch for epoch in same if epoch] for same in zip_longest(*epochs_by_rank))
+    epochs = [_global_epoch(same, is_sharded=shards > 1) for same in alike]
     batch_size = max(len(batch) for epoch in epochs_by_rank[0] for batch in epoch.batches)
     return BatchPlan(batch_size * shards if shards > 1 else None, epochs)
 
@@ -64,16 +66,21 @@ def _distinct_epochs(epochs: list[Epoch]) -> list[Epoch]:
     return list({repr(epoch.batches[:common]): epoch for epoch in epochs}.values())
 
 
-def _global_epoch(epochs: list[Epoch]) -> Epoch:
-    """Interleave the ranks' batches of one epoch: [0, 2] and [1, 3] become [0, 1, 2, 3]."""
+def _global_epoch(epochs: list[Epoch], is_sharded: bool) -> Epoch:
+    """Join the ranks' batches of one epoch: [0, 2] and [1, 3] become [0, 2, 1, 3]."""
     shards, is_complete = _distinct_epochs(epochs), all(epoch.is_complete for epoch in epochs)
     steps = list(zip_longest(*(epoch.batches for epoch in shards), fillvalue=[]))
     if not is_complete:
         steps = steps[: min(len(epoch.batches) for epoch in shards)]
-    batches = [[i for row in zip_longest(*step) for i in row if i is not None] for step in steps]
+    batches = [list(chain(*step)) for step in steps]
+    # Ranks that drew the same indices from a stream, or from their own datasets, had other samples.
+    givers = epochs if is_sharded and len(shards) == 1 else shards
+    places = zip_longest(*(epoch.on_tape for epoch in givers), fillvalue=[])
     lengths = {epoch.dataset_length for epoch in epochs}
     length = lengths.pop() if len(lengths) == 1 else None
-    return Epoch(length, batches, is_complete, epochs[0].was_trained_on)
+    return Epoch(
+        length, batches, is_complete, epochs[0].was_trained_on, [[*chain(*p)] for p in places]
+    )
 
 
 def micro_batches_needed(distributed: FinishedRun, reference: FinishedRun) -> int | None:

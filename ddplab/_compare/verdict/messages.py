@@ -1,13 +1,14 @@
 """The text of the findings about training. `training.py` decides which finding applies.
 
-Each message states what was measured. If it also guesses at a cause, it puts that guess as a
-question: "the gradient on 2 ranks is exactly half of that on one process: a summed loss?"
+Each message states what was measured. A finding gets a fix only if the measurements establish it.
 """
 
 import math
 from collections.abc import Iterable
 
-from ddplab._compare.records import StepDifference, StepRecord
+from msgspec.structs import replace
+
+from ddplab._compare.records import RankRecord, StepDifference, StepRecord
 from ddplab._compare.verdict.runs import RunPair
 from ddplab._trace import words
 from ddplab._trace.events import Stack
@@ -20,47 +21,78 @@ _FRACTIONS = {2: "half", 3: "a third", 4: "a quarter"}
 def gradient(pair: RunPair, step: StepRecord, difference: StepDifference, point: Point) -> Finding:
     """The gradients differ, although the step had the same weights and the same samples."""
     start = f"at step {step.number:,}, the gradient {pair.on_ranks}"
-    place, why = words.at_line(step.backward_stack), _SAME_START
-    fix = (
-        "check what the loss is divided by. A count of tokens or of valid samples must be the "
-        "total over all ranks. If the loss compares samples with each other, it needs a gather "
-        "that carries gradients."
-    )
+    place, why, fix = words.at_line(step.backward_stack), _SAME_START, ""
     # Look for a factor such as 2 or 1/2. Clipping can hide that factor, so also try the ratio that
     # the gradients had when backward() ended.
     ratios = filter(None, [difference.ratio, difference.ratio and difference.backward_ratio])
     ratio = next((ratio for ratio in ratios if _is_whole_factor(ratio, pair)), None)
-    if ratio and ratio < 1:
-        part = _FRACTIONS.get(round(1 / ratio), f"1/{round(1 / ratio)}")
-        message = (
-            f"{start} is exactly {part} of the gradient on one process{place}. Is the loss a sum?"
-        )
-        why += " DDP and FSDP average the ranks' gradients."
-        if pair.reference.rank0.batch_scale != 1:
+    evidence = [] if difference.ratio else _ratios_by_parameter(pair, difference)
+    if ratio:
+        message = f"{start} is {_multiple(ratio)} the gradient on one process{place}."
+        if ratio < 1:
+            why += " DDP and FSDP average the ranks' gradients, and do not add them up."
+        if ratio < 1 and pair.reference.rank0.batch_scale != 1:
             why += (
-                " If you divide the sum by a constant batch size, your job is correct. ddplab "
-                "gave the one-process run a larger batch, and your constant did not grow with it."
+                " If you divide a summed loss by a constant batch size, your job is correct. "
+                "ddplab gave the one-process run a larger batch, and your constant did not grow "
+                "with it."
             )
-        fix = (
-            "take the mean over each rank's samples. If you do want a sum, or if you divide by a "
-            "count over all ranks, multiply the loss by the world size."
-        )
-    elif ratio:
-        message = f"{start} is exactly {round(ratio)} times the gradient on one process{place}."
-        fix = (
-            "look for a sum over the ranks that should be a mean, or for an extra multiplication "
-            "by the world size."
-        )
+        if round(1 / ratio) == pair.world_size:
+            fix = (
+                "take the mean over each rank's samples. If you do want a sum, or if you divide by "
+                "a count over all ranks, multiply the loss by the world size."
+            )
+        elif round(ratio) == pair.world_size:
+            fix = "divide the loss, or the summed gradients, by the world size."
     elif difference.missing_gradients:
         names = _names(difference.missing_gradients)
         message = f"{start} is zero for {names}, but it is not zero on one process{place}."
-        fix = (
-            "find where the autograd graph is cut. `dist.all_gather` and `dist.all_reduce` do "
-            "not carry gradients, but `ddplab.patterns.all_gather_with_grad` does."
-        )
+        why += " So on the ranks, the autograd graph is cut between those parameters and the loss."
     else:
         message = f"{start} {_describe_gap(difference, point)}{place}."
-    return _finding(pair, "gradient", step.number, message, why, fix, step.backward_stack)
+    evidence += _losses(pair, step)
+    finding = _finding(pair, "gradient", step.number, message, why, fix, step.backward_stack)
+    return replace(finding, evidence=evidence)
+
+
+def _ratios_by_parameter(pair: RunPair, difference: StepDifference) -> list[str]:
+    """Group the parameters by factor, as in "exactly half for `weight`, equal for `scale`"."""
+    groups: dict[str, list[str]] = {}
+    for name, ratio in difference.ratios.items():
+        is_equal = abs(ratio - 1) <= 10 * pair.thresholds.lasting_gap
+        if is_equal or _is_whole_factor(ratio, pair):
+            groups.setdefault("equal to" if is_equal else _multiple(ratio), []).append(name)
+    return [
+        f"For {_names(names)}, the gradient is {multiple} the gradient on one process."
+        for multiple, names in sorted(groups.items(), key=lambda group: -len(group[1]))[:4]
+    ]
+
+
+def _losses(pair: RunPair, step: StepRecord) -> list[str]:
+    """What the ranks passed to backward() in this step, and how many samples they had."""
+    index = next(n for n, one in enumerate(pair.reference.rank0.steps) if one is step)
+    records = pair.distributed.records
+    by_rank = [record.steps[index] for record in records if index < len(record.steps)]
+    found = []
+    if all(math.isfinite(one.loss) for one in (step, *by_rank)) and len(by_rank) == len(records):
+        losses = words.first_few([f"{one.loss:.5g}" for one in by_rank], 8)
+        mean = sum(one.loss for one in by_rank) / len(by_rank)
+        found.append(
+            f"The ranks' losses in this step are {losses}, and their mean is {mean:.5g}. The loss "
+            f"on one process is {step.loss:.5g}."
+        )
+    if len(sizes := [len(one.inputs.samples) for one in by_rank]) > 1 and len(set(sizes)) > 1:
+        found.append(
+            f"The ranks had {words.first_few(list(map(str, sizes)), 8)} samples in this step."
+        )
+    return found
+
+
+def _multiple(ratio: float) -> str:
+    """The words between "is" and "the gradient", for a whole factor."""
+    if ratio > 1:
+        return f"exactly {round(ratio)} times"
+    return f"exactly {_FRACTIONS.get(round(1 / ratio), f'1/{round(1 / ratio)}')} of"
 
 
 def batchnorm(
@@ -187,12 +219,30 @@ def buffers(pair: RunPair, step_number: int, names: list[str], affected: str) ->
     )
 
 
+def schedule(pair: RunPair, as_written: RankRecord) -> Finding:
+    """The learning rate schedule ends with the job on one process, but not on the ranks."""
+    last, other = pair.distributed.rank0.steps[-1], as_written.steps[-1]
+    return _finding(
+        pair,
+        "update",
+        last.number,
+        f"{pair.on_ranks}, the job ends after step {last.number:,} with a learning rate of "
+        f"{last.rate:.3g}, but its schedule is made for {other.number:,} steps"
+        f"{words.at_line(last.stack)}.",
+        f"On one process, and with its own batch size, the job takes those {other.number:,} steps, "
+        f"and the rate falls to {other.rate:.3g}. The ranks follow the same schedule, but take "
+        "fewer steps, because they share the data.",
+        "compute the length of the schedule from the number of steps that each rank takes.",
+        last.stack,
+    )
+
+
 def random_numbers(step: StepRecord) -> str:
-    """The reason why a job that adds noise in its forward pass or loss cannot be compared."""
+    """The reason why a step with random numbers that we could not line up proves nothing."""
     return (
-        f"in step {step.number:,}, the job draws random numbers, other than for dropout, between "
-        f"its forward pass{words.at_line(step.inputs.stack)} and its backward pass. One process "
-        "would draw different numbers. To compare the runs, switch that noise off."
+        f"in step {step.number:,}{words.at_line(step.inputs.stack)}, the job draws random numbers "
+        "that ddplab could not give to the one-process run in the same way. To compare the "
+        "training, switch that randomness off."
     )
 
 

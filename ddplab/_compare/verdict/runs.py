@@ -4,10 +4,18 @@ Throughout this package, `index` is a position in `RankRecord.steps`, and counts
 *number* that users see counts from 1, and is shared by optimizers that step one after the other.
 """
 
+import functools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ddplab._compare.records import FINE_TO_COARSE, ModelInputs, Precision, RankRecord
+from ddplab._compare.records import (
+    FINE_TO_COARSE,
+    Alignment,
+    ModelInputs,
+    Precision,
+    RankRecord,
+    Reduction,
+)
 from ddplab._trace import words
 from ddplab._trace.events import Stack
 
@@ -38,7 +46,7 @@ _THRESHOLDS: dict[Precision, Thresholds] = {
 @dataclass
 class FinishedRun:
     records: list[RankRecord]  # There is one record for each rank.
-    result: object = None  # Rank 0 returned this value.
+    results: list[object] = field(default_factory=list)  # Each rank returned one of these values.
     return_stack: Stack = ()
 
     @property
@@ -61,9 +69,12 @@ class RunPair:
 
     distributed: FinishedRun
     reference: FinishedRun
+    alignment: Alignment
     steps_compared: int = 0
-    numbers_compared: int = 0
+    results_compared: list[str] = field(default_factory=list)  # These are the results' names.
     notes: list[str] = field(default_factory=list)
+    # The runs trained differently, for a reason that is no bug. Their training losses differ too.
+    has_trained_differently: bool = False
 
     @property
     def world_size(self) -> int:
@@ -84,7 +95,33 @@ class RunPair:
         precisions = (record.precision for record in self.all_records)
         return _THRESHOLDS[max(precisions, key=FINE_TO_COARSE.index)]
 
-    @property
+    @functools.cached_property
     def replayed_steps(self) -> int:
         """In this many optimizer steps, the reference run copied the weights from the tape."""
         return sum(step.difference is not None for step in self.reference.rank0.steps)
+
+    @property
+    def pins_weights(self) -> bool:
+        """Whether the tape has every step, so that a probe can take its weights from there."""
+        return 0 < self.replayed_steps == self.distributed.rank0.step_calls
+
+    @property
+    def takes_as_many_steps(self) -> bool:
+        return self.distributed.rank0.step_calls == self.reference.rank0.step_calls
+
+    def step_number(self, step_calls: int) -> int | None:
+        """The number that users know for the step that ended with this call of a step() method."""
+        steps = self.reference.rank0.steps[:step_calls]
+        return steps[-1].number if len(steps) == step_calls > 0 else step_calls or None
+
+    @functools.cached_property
+    def reference_samples(self) -> set[int]:
+        """Every sample that the reference run trained on or evaluated."""
+        record = self.reference.rank0
+        evaluated = (evaluation.samples for evaluation in record.evaluations)
+        return set().union(*evaluated, *(step.inputs.samples for step in record.steps))
+
+    @functools.cached_property
+    def reductions(self) -> list[dict[tuple[str, int], Reduction]]:
+        """Each rank's collectives by their id, with which we find one call on all the ranks."""
+        return [{one.id: one for one in record.reductions} for record in self.distributed.records]

@@ -68,12 +68,25 @@ def may_have_other_data(pair: RunPair) -> bool:
 
     This is also True if no samples of the reference run were recorded, since we then cannot tell.
     """
-    known = _reference_samples(pair)
+    known = pair.reference_samples
     for record in pair.distributed.records:
         trained = (step.inputs.samples for step in record.steps[:20])
-        if not known.issuperset(chain(record.evaluated_samples[:1000], *trained)):
+        evaluated = (evaluation.samples for evaluation in record.evaluations[:1])
+        if not known.issuperset(chain(*evaluated, *trained)):
             return True
     return not known
+
+
+def are_known(pair: RunPair, index: int) -> bool:
+    """Whether the reference run also had the ranks' samples of this step, at whatever time."""
+    return pair.reference_samples.issuperset(sample_counts(pair.distributed.inputs_at(index)))
+
+
+def differ_only_in_order(pair: RunPair, index: int) -> bool:
+    """Whether the samples of this step differ, but the samples of the whole run do not."""
+    if not are_known(pair, index) or _began_alike(pair, index):
+        return False
+    return not _whole_run_shows_a_bug(pair, began_alike=False)
 
 
 def explain_step(pair: RunPair, index: int) -> Finding | NeedsRepeat:
@@ -174,12 +187,6 @@ def _samples_at(pair: RunPair, index: int) -> tuple[Counter[int], Counter[int]]:
     return sample_counts(pair.distributed.inputs_at(index)), sample_counts([reference])
 
 
-def _reference_samples(pair: RunPair) -> set[int]:
-    """Every sample that the reference run trained on or evaluated."""
-    record = pair.reference.rank0
-    return set(chain(record.evaluated_samples, *(step.inputs.samples for step in record.steps)))
-
-
 def _began_alike(pair: RunPair, index: int) -> bool:
     """Whether this is a later step, and the first step had the same samples in both runs."""
     first = pair.reference.rank0.steps[0].inputs
@@ -193,7 +200,7 @@ def _may_depend_on_world_size(pair: RunPair, index: int) -> bool:
     the reference run would have had rank 0's samples too. And if the samples were augmented at
     random, the reference run would not have had exactly the same samples in two epochs.
     """
-    known, steps = _reference_samples(pair), pair.reference.rank0.steps
+    known, steps = pair.reference_samples, pair.reference.rank0.steps
     by_rank = pair.distributed.inputs_at(index)
     if known.issuperset(sample_counts(by_rank)) or not known.isdisjoint(by_rank[0].samples):
         return False
@@ -205,12 +212,11 @@ def _explain_choice_of_samples(pair: RunPair, index: int) -> Finding:
     """Report samples that were repeated or missed, unless chance could explain the difference."""
     step, began_alike = pair.reference.rank0.steps[index], _began_alike(pair, index)
     distributed, reference = _samples_at(pair, index)
-    are_known = _reference_samples(pair).issuperset(distributed)
-    if not are_known and not (began_alike and len(distributed) < len(reference)):
+    if not are_known(pair, index) and not (began_alike and len(distributed) < len(reference)):
         raise Inconclusive(
             f"{_at(step)}, the ranks trained on samples that one process never had. This happens "
-            "with random augmentation, and when each rank generates its own data. To compare the "
-            "runs, switch the augmentation off, and generate the data from one seed."
+            "when each rank generates or augments its data with a seed of its own. To compare the "
+            "training, generate the data from one seed, and switch that augmentation off."
         )
     if not _whole_run_shows_a_bug(pair, began_alike):
         raise Inconclusive(

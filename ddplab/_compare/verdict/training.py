@@ -6,11 +6,11 @@ order in which a step happens: the starting weights, the samples, the gradient, 
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ddplab._compare.records import RankRecord
-from ddplab._compare.verdict import messages, samples
+from ddplab._compare.records import Alignment, RankRecord
+from ddplab._compare.verdict import messages, randomness, samples
 from ddplab._compare.verdict.runs import FinishedRun, Inconclusive, RunPair
 from ddplab._trace import words
 from ddplab._trace.findings import Finding, Point
@@ -45,13 +45,15 @@ def first_difference(pair: RunPair) -> Finding | samples.NeedsRepeat | NeedsBuff
         return messages.identical_shards(pair, *reference.identical_shards)
     points = _points(pair, reference)
     index = _first_divergence(pair, points)
+    skipped = (number for number, point in enumerate(points) if point.is_skipped)
+    pair.has_trained_differently = not all(randomness.is_lined_up(pair, n) for n in skipped)
     pair.steps_compared = len({point.step for point in points[:index] if not point.is_skipped})
     if index is not None:
         return _explain_step(pair, index, points[index])
     if mismatch := reference.epoch_mismatch:
         before = reference.steps[: mismatch.steps_before]
         return samples.explain_epoch(pair, mismatch, before[-1].number + 1 if before else 1)
-    if pair.distributed.rank0.step_calls != reference.step_calls:
+    if not pair.takes_as_many_steps:
         return check_samples_beyond_tape(pair) or samples.explain_step_counts(pair)
     pair.notes += _notes_on_uncompared_steps(pair, points)
     return None
@@ -79,8 +81,7 @@ def check_samples_beyond_tape(pair: RunPair) -> Finding | samples.NeedsRepeat | 
         step = steps[index]
         if step.inputs.element_count and not samples.are_same(pair, index):
             return samples.explain_step(pair, index)
-        all_inputs = [step.inputs, *pair.distributed.inputs_at(index)]
-        if any(one.drew_random_numbers for one in all_inputs):
+        if step.randomness.after_forward and not randomness.was_replayed(step):
             raise Inconclusive(messages.random_numbers(step))
     return None
 
@@ -91,6 +92,101 @@ def first_differing_buffers(pair: RunPair, steps: int) -> DifferingBuffers | Non
         if step.difference and step.difference.buffers:
             return DifferingBuffers(step.number, step.difference.buffers)
     return None
+
+
+def may_outlast_the_job(pair: RunPair) -> bool:
+    """Whether the learning rate is still falling, step by step, when the job ends.
+
+    A schedule with `len(dataset) // batch_size` steps in an epoch ignores the world size. With its
+    enlarged batch, the reference run takes as few steps as the ranks, and so copies that mistake.
+    Only a run with the job's own batch size can show that the schedule was meant to end.
+    """
+    rates = _rates(pair.distributed.rank0)
+    is_falling = len(rates) > 2 and rates[-3] > rates[-2] > rates[-1]
+    return is_falling and not _has_ended(rates) and pair.reference.rank0.batch_scale > 1
+
+
+def check_schedule(pair: RunPair, as_written: RankRecord) -> Finding | None:
+    rates, own = _rates(pair.distributed.rank0), _rates(as_written)
+    if len(own) <= len(rates) or not _has_ended(own):
+        return None
+    # The rates may be scaled with the world size, so we compare the shapes of the schedules.
+    factor = rates[-1] / own[len(rates) - 1] if own[len(rates) - 1] else math.nan
+    pairs = zip(rates, own, strict=False)
+    is_same = all(math.isclose(a, factor * b, rel_tol=1e-6) for a, b in pairs)
+    return messages.schedule(pair, as_written) if is_same else None
+
+
+def _rates(record: RankRecord) -> list[float]:
+    return list({step.number: step.rate for step in record.steps}.values())
+
+
+def _has_ended(rates: list[float]) -> bool:
+    """Whether a falling schedule is within two steps of its end.
+
+    A linear schedule is then about to reach zero. A cosine levels off: its last drop is a third or
+    three fifths of the drop before, whereas an exponential decay's drops shrink only slowly.
+    """
+    before, last = rates[-3] - rates[-2], rates[-2] - rates[-1]
+    return before > 0 and (rates[-1] <= 2.01 * last or last <= 0.72 * before)
+
+
+def first_large_gap(pair: RunPair) -> int | None:
+    """The index of the first step whose gradients differ, unless an uneven batch explains that."""
+    steps, points = pair.reference.rank0.steps, _points(pair, pair.reference.rank0)
+    full_batch = max((len(step.inputs.samples) for step in steps), default=0)
+    large = (index for index, p in enumerate(points) if p.gap > pair.thresholds.lasting_gap)
+    return next((i for i in large if not samples.is_uneven_last_batch(pair, i, full_batch)), None)
+
+
+def other_alignments(pair: RunPair) -> list[Alignment]:
+    """Other ways to line the reference run up, if the first way may be why a gradient differs."""
+    index, alignment, found = first_large_gap(pair), pair.alignment, []
+    if index is None or pair.reference.rank0.epoch_mismatch:
+        return []
+    step = pair.reference.rank0.steps[index]
+    if alignment.batch_plans and not samples.are_same(pair, index):
+        # We must not take batches whose difference is the bug, such as overlapping shards.
+        is_augmented = step.randomness.has_random_batch and not samples.are_known(pair, index)
+        if is_augmented or samples.differ_only_in_order(pair, index):
+            found.append(alignment := replace(alignment, takes_all_batches=True))
+    if alignment.draw_sites:
+        if not step.randomness.is_unmatched:
+            found.append(replace(alignment, is_interleaved=True))
+        # A job that seeds each sample's noise by the sample's index needs no replay at all.
+        if not randomness.is_lined_up(pair, index):
+            found.append(replace(alignment, draw_sites=frozenset()))
+    return found
+
+
+def how_well_lined_up(pair: RunPair) -> tuple[float, bool]:
+    """A key for choosing among reference runs. The longer the gradients agree, the better."""
+    index = first_large_gap(pair)
+    return (math.inf, True) if index is None else (index, randomness.is_lined_up(pair, index))
+
+
+def why_cut_short(pair: RunPair) -> str:
+    """If ddplab ran out of room before it had compared all steps, say so. Otherwise return ""."""
+    distributed, reference = pair.distributed.rank0, pair.reference.rank0
+    if distributed.why_not_replayed or reference.why_not_replayed:
+        return ""
+    lacks_steps = pair.replayed_steps < min(distributed.step_calls, reference.step_calls)
+    lacks_samples = any(record.has_run_out_of_space for record in pair.distributed.records)
+    if not (lacks_steps or (lacks_samples and pair.has_trained_differently)):
+        return ""
+    total = words.plural(distributed.last_step_number, "step")
+    advice = "Allow more space with `--disk`"
+    if distributed.step_calls > len(distributed.steps) == pair.replayed_steps:
+        return (
+            f"the first {pair.steps_compared:,} of {total} agree, but ddplab cannot keep track of "
+            f"any more. Use `--steps {pair.steps_compared}` to end the job there."
+        )
+    if pair.steps_compared:
+        advice += f", or end the job in time with `--steps {pair.steps_compared}`"
+    return (
+        f"ddplab could compare only {pair.steps_compared:,} of {total}, because saving more would "
+        f"exceed the limit on disk space. {advice}."
+    )
 
 
 def chart_points(pair: RunPair) -> list[Point]:
@@ -114,7 +210,10 @@ def _points(pair: RunPair, reference: RankRecord) -> list[Point]:
         scale = max(reference_norm, _SHARE_OF_LARGEST_NORM * largest_norm, 1e-30)
         gap = min(step.difference.gradient_gap / scale, 1e6)
         is_large = gap > pair.thresholds.lasting_gap
-        is_skipped = is_large and samples.is_uneven_last_batch(pair, index, full_batch)
+        is_skipped = is_large and (
+            samples.is_uneven_last_batch(pair, index, full_batch)
+            or randomness.has_no_equivalent(pair, index)
+        )
         points.append(Point(step.number, distributed_norm, reference_norm, gap, is_skipped))
     return points
 
@@ -155,7 +254,9 @@ def _rank_with_other_weights(pair: RunPair, index: int) -> int:
     """A rank whose weights differ from rank 0's after this step, or 0 if there is no such rank."""
     by_rank = [record.steps for record in pair.distributed.records]
     # Under torch's Join, ranks take different numbers of steps, so their steps cannot be matched.
-    if len(set(map(len, by_rank))) > 1 or (expected := by_rank[0][index].weight_squares) is None:
+    if len(set(map(len, by_rank))) > 1 or index >= len(by_rank[0]):
+        return 0
+    if (expected := by_rank[0][index].weight_squares) is None:
         return 0
     for rank, steps in enumerate(by_rank):
         if abs((steps[index].weight_squares or expected) - expected) > 1e-5 * expected:
@@ -206,7 +307,7 @@ def _explain_step(
     if difference.ratio is None:  # BatchNorm and noise would not merely scale the gradient.
         if stacks := [one.batchnorm_stack for one in all_inputs if one.batchnorm_stack is not None]:
             return messages.batchnorm(pair, step, difference, point, stacks[0])
-        if any(one.drew_random_numbers for one in all_inputs):
+        if randomness.may_explain_the_gradient(pair, index):
             raise Inconclusive(messages.random_numbers(step))
     if buffers := first_differing_buffers(pair, index):
         return NeedsBuffers(index, buffers)
@@ -219,19 +320,17 @@ def _notes_on_uncompared_steps(pair: RunPair, points: list[Point]) -> list[str]:
     if reason := pair.distributed.rank0.why_not_replayed or pair.reference.rank0.why_not_replayed:
         which = f" after step {points[-1].step:,}" if points else ""
         notes.append(f"no gradients were compared{which}: {reason}.")
-    elif len(points) < pair.distributed.rank0.step_calls:
-        which = f"after step {points[-1].step:,}" if points else "at all"
-        notes.append(
-            f"no gradients were compared {which}, because saving them would exceed the limit on "
-            "disk space."
-        )
     if points and not any(point.theirs or point.ours for point in points):
         notes.append("every gradient was zero, in both runs.")
-    if skipped := {point.step for point in points if point.is_skipped}:
+    skipped = [index for index, point in enumerate(points) if point.is_skipped]
+    random = [index for index in skipped if randomness.has_no_equivalent(pair, index)]
+    if uneven := {points[index].step for index in set(skipped) - set(random)}:
         notes.append(
-            f"{words.plural(len(skipped), 'step')} did not divide evenly among the ranks, and "
-            f"could not be compared. The first is step {min(skipped):,}."
+            f"{words.plural(len(uneven), 'step')} did not divide evenly among the ranks, and "
+            f"could not be compared. The first is step {min(uneven):,}."
         )
+    if random:
+        notes.append(randomness.note(pair, random))
     if brief := [p for p in points if p.gap > pair.thresholds.lasting_gap and not p.is_skipped]:
         largest = messages.percent(max(point.gap for point in brief))
         notes.append(

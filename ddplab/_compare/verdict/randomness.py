@@ -1,0 +1,92 @@
+"""Decides whether random numbers, and not a bug, can explain a step whose gradients differ.
+
+`capture/loaders.py` and `capture/draws.py` give the reference run the ranks' random samples and
+draws. That does not always work, so a step with randomness is in one of three states:
+
+- It was lined up. We know this because the model got the same inputs, and gave the same outputs, in
+  both runs. A different gradient is then a finding.
+- It has no equivalent on one process, as with mixup. Its gradient is skipped, and a note says so.
+  The reference run still takes the ranks' weights, so the evaluation can be judged.
+- All its draws were replayed, but the model's inputs or outputs still differ. That may be a bug, or
+  we may have given the draws to the wrong samples. The comparison is then inconclusive.
+"""
+
+import math
+
+from ddplab._compare.records import RankRecord, StepRecord
+from ddplab._compare.verdict import samples
+from ddplab._compare.verdict.runs import RunPair
+from ddplab._trace import words
+from ddplab._trace.events import Stack
+
+
+def sites_to_replay(records: list[RankRecord]) -> frozenset[Stack]:
+    """The lines that drew random numbers in at least half of a rank's steps."""
+    return frozenset(
+        site
+        for record in records
+        for site, steps in record.draw_sites.items()
+        if 2 * steps >= record.last_step_number
+    )
+
+
+def was_replayed(step: StepRecord) -> bool:
+    return step.randomness.was_replayed and not step.randomness.is_unmatched
+
+
+def has_no_equivalent(pair: RunPair, index: int) -> bool:
+    """Whether this step differs because of randomness that one process cannot repeat."""
+    step, reference = pair.reference.rank0.steps[index], pair.reference.rank0
+    if (mismatch := reference.epoch_mismatch) and mismatch.steps_before <= index:
+        return False
+    before, after = _sources_not_replayed(pair, index)
+    if not samples.are_same(pair, index):
+        # If the reference run knows the ranks' samples, then no randomness has changed them.
+        is_random = before or after or step.randomness.has_random_batch
+        return bool(is_random) and not samples.are_known(pair, index)
+    # Noise does not merely scale a gradient, and BatchNorm is a difference in any case.
+    is_scaled = step.difference is not None and step.difference.ratio is not None
+    if is_scaled or step.inputs.batchnorm_stack is not None:
+        return False
+    return bool(after) or (bool(before) and not _have_same_outputs(pair, index))
+
+
+def may_explain_the_gradient(pair: RunPair, index: int) -> bool:
+    """Whether the ranks' draws were replayed, but perhaps for the wrong samples."""
+    step = pair.reference.rank0.steps[index]
+    return step.randomness.was_replayed and not _have_same_outputs(pair, index)
+
+
+def is_lined_up(pair: RunPair, index: int) -> bool:
+    is_random = has_no_equivalent(pair, index) or may_explain_the_gradient(pair, index)
+    return samples.are_same(pair, index) and not is_random
+
+
+def note(pair: RunPair, indices: list[int]) -> str:
+    """Tell the user about the steps that `has_no_equivalent` skipped."""
+    steps = pair.reference.rank0.steps
+    sites = sorted(filter(None, set.union(*_sources_not_replayed(pair, indices[0]))), key=str)
+    where = words.at_line(sites[0]) if sites else ""
+    count = words.plural(len({steps[index].number for index in indices}), "step")
+    return (
+        f"the gradients of {count} were not compared, starting with step "
+        f"{steps[indices[0]].number:,}. Those steps use random numbers{where} that ddplab cannot "
+        "repeat on one process. That happens with mixup, and with NumPy's or Python's generator "
+        "outside a DataLoader. To compare those gradients too, switch that randomness off."
+    )
+
+
+def _sources_not_replayed(pair: RunPair, index: int) -> tuple[set[Stack], set[Stack]]:
+    """Where either run drew its own numbers: before the forward pass, and after that pass began."""
+    step = pair.reference.rank0.steps[index]
+    replayed = frozenset() if step.randomness.is_unmatched else pair.alignment.draw_sites
+    every = [r.steps[index].randomness for r in pair.all_records if index < len(r.steps)]
+    before = {site for one in every for site in one.before_forward}
+    after = {site for one in every for site in one.after_forward}
+    return before - replayed, after - replayed
+
+
+def _have_same_outputs(pair: RunPair, index: int) -> bool:
+    distributed = sum(one.output_squares for one in pair.distributed.inputs_at(index))
+    reference = pair.reference.rank0.steps[index].inputs.output_squares
+    return math.isclose(distributed, reference, rel_tol=pair.thresholds.lasting_gap / 10)
