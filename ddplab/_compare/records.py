@@ -71,6 +71,8 @@ class Probe:
     # changes the training loss, but not the model that is evaluated.
     pins_weights: bool
     seed: int = 0  # This seeds the noise.
+    # A probe for chance makes these default generators give other numbers.
+    generators: frozenset[str] = frozenset()
 
 
 @dataclass
@@ -352,7 +354,8 @@ class RankRecord:
 
     # The run as a whole
     is_seeded: bool = True  # The job set torch's random seed itself.
-    random_state: int = 0  # This is a checksum of the random generators when the job ended.
+    # For each default generator that the job used, this is a checksum of its state at the end.
+    random_states: dict[str, int] = field(default_factory=dict)
     libraries: dict[str, str] = field(default_factory=dict)  # See `preload.in_use`.
 
     # What went wrong for the comparison

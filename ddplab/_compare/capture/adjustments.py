@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ddplab._compare.capture.context import Context, random_state
+from ddplab._compare.capture.context import Context, random_states
 from ddplab._compare.capture.forwards import ForwardHooks
 from ddplab._compare.capture.steps import OptimizerHooks
 from ddplab._record.patching import patch
@@ -30,6 +30,7 @@ def apply(context: Context, forwards: ForwardHooks, optimizers: OptimizerHooks) 
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
+    context.record.random_states = random_states()
     _switch_dropout_off(context, optimizers)
     _hook_batchnorm(context, forwards)
     _hold_the_loss_scale(context)
@@ -37,9 +38,10 @@ def apply(context: Context, forwards: ForwardHooks, optimizers: OptimizerHooks) 
 
 
 def finish(context: Context) -> None:
-    """Record whether the job replaced our seed with its own, and its final random state."""
+    """Record whether the job replaced our seed with its own, and its final random states."""
     context.record.is_seeded = torch.initial_seed() != _seed(context)
-    context.record.random_state = random_state()
+    first, last = context.record.random_states, random_states()
+    context.record.random_states = {name: last[name] for name in last if last[name] != first[name]}
 
 
 def _seed(context: Context) -> int:

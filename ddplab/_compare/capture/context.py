@@ -42,14 +42,16 @@ class Context:
             self.record.hook_error = self.record.hook_error or message
 
 
-def random_state() -> int:
-    """A checksum that changes when torch's, NumPy's or Python's default generator is used."""
+def random_states() -> dict[str, int]:
+    """A checksum of the state of each default generator."""
     states = [torch.get_rng_state()]
     if torch.cuda.is_initialized():
         states.append(torch.cuda.get_rng_state())
-    return hash((random_state_outside_torch(), *(zlib.crc32(s.numpy().tobytes()) for s in states)))
+    of_torch = zlib.crc32(b"".join(state.numpy().tobytes() for state in states))
+    return {"torch": of_torch, **random_states_outside_torch()}
 
 
-def random_state_outside_torch() -> int:
+def random_states_outside_torch() -> dict[str, int]:
     _, keys, position, *_ = np.random.get_state()
-    return hash((zlib.crc32(np.asarray(keys).tobytes(), int(position)), random.getstate()[1]))
+    of_numpy = zlib.crc32(np.asarray(keys).tobytes(), int(position))
+    return {"numpy": of_numpy, "random": hash(random.getstate()[1])}

@@ -25,7 +25,7 @@ import numpy as np
 import torch
 
 from ddplab._compare.capture import tape
-from ddplab._compare.capture.context import Context, random_state_outside_torch
+from ddplab._compare.capture.context import Context, random_states_outside_torch
 from ddplab._compare.capture.forwards import ForwardHooks
 from ddplab._compare.records import Randomness
 from ddplab._record import private
@@ -48,7 +48,8 @@ class DrawHooks:
         self._store = tape.Store(context, "draws")
         self._library: torch.library.Library | None = None
         self._is_paused = False
-        self._randomness, self._state = Randomness(), 0
+        self._randomness = Randomness()
+        self._state: dict[str, int] = {}
         self._micro_batch = 0
         self._drawn: _Draws = {}  # A reference run uses only the lengths of these lists.
         # In a reference run, these are each rank's draws for this step, and its place in its file.
@@ -60,7 +61,7 @@ class DrawHooks:
 
     def start(self) -> None:
         """Begin to watch. Call this once there is an optimizer, since earlier draws are set-up."""
-        self._state = random_state_outside_torch()
+        self._state = random_states_outside_torch()
         if self._library or self._config.rerun.probe:
             return
         # torch unregisters the kernels when the Library is freed, so we keep it.
@@ -82,7 +83,7 @@ class DrawHooks:
             yield
         finally:
             self._is_paused = was_paused
-            self._state = random_state_outside_torch() if self._library else 0
+            self._state = random_states_outside_torch() if self._library else {}
 
     def note_random_batch(self) -> None:
         self._randomness.has_random_batch = True
@@ -113,7 +114,7 @@ class DrawHooks:
     def _look_outside_torch(self) -> None:
         """Notice whether NumPy's or Python's generator was used. We cannot replay those draws."""
         is_watching = self._library and not self._is_paused
-        if is_watching and (state := random_state_outside_torch()) != self._state:
+        if is_watching and (state := random_states_outside_torch()) != self._state:
             self._state = state
             self._note_source(())
 

@@ -27,7 +27,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from ddplab._compare.capture import tape
-from ddplab._compare.capture.context import Context, random_state
+from ddplab._compare.capture.context import Context, random_states
 from ddplab._compare.capture.draws import DrawHooks
 from ddplab._compare.capture.forwards import ForwardHooks
 from ddplab._compare.records import Batches, BatchPlan, Epoch, EpochMismatch, LoaderKey
@@ -280,11 +280,11 @@ class LoaderHooks:
         """Whether a loader's samples are random. We find out by loading a few of them twice."""
         if key not in self._random_loaders and self._tests_made[key] < _MAX_TESTS:
             self._tests_made[key] += 1
-            before = random_state()
+            before = random_states()
             # Some datasets work only inside a worker. Those then count as deterministic.
             with contextlib.suppress(Exception):
                 first, second = (_first_samples(state) for _ in range(2))
-                if first != second or random_state() != before:
+                if first != second or random_states() != before:
                     self._random_loaders.add(key)
         return key in self._random_loaders
 

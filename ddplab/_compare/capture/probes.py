@@ -41,8 +41,9 @@ def apply(context: Context, forwards: ForwardHooks, optimizers: OptimizerHooks) 
     if rerun.probe.influence == "machine":
         _ballast.append(b"1" * _BALLAST_BYTES)  # A report of the memory in use must change too.
     elif rerun.probe.influence == "chance":
-        forwards.before_forward.append(_shift_generators)
-        optimizers.after_step.append(_shift_generators)
+        shift = functools.partial(_shift_generators, rerun.probe.generators)
+        forwards.before_forward.append(shift)
+        optimizers.after_step.append(shift)
     else:
         noise = torch.Generator().manual_seed(1000 * rerun.probe.seed + context.rank)
         forwards.disturb = functools.partial(_add_noise, rerun.probe, context.rank, noise)
@@ -70,13 +71,16 @@ def _is_a_new_tensor(tensor: torch.Tensor) -> bool:
     return not is_shared and tensor.numel() > 0 and 0 not in tensor.stride()
 
 
-def _shift_generators() -> None:
-    """Draw a number from each default generator, so that the job's later numbers change."""
-    torch.rand(1)
-    if torch.cuda.is_initialized():
-        torch.rand(1, device="cuda")
-    np.random.rand()
-    random.random()
+def _shift_generators(names: frozenset[str]) -> None:
+    """Draw a number from these default generators, so that the job's later numbers change."""
+    if "torch" in names:
+        torch.rand(1)
+        if torch.cuda.is_initialized():
+            torch.rand(1, device="cuda")
+    if "numpy" in names:
+        np.random.rand()
+    if "random" in names:
+        random.random()
 
 
 def _distort_clocks(context: Context, jump_seconds: float) -> None:

@@ -30,7 +30,7 @@ from torch.optim.optimizer import (
 )
 
 from ddplab._compare.capture import tape
-from ddplab._compare.capture.context import Context, random_state
+from ddplab._compare.capture.context import Context, random_states
 from ddplab._compare.capture.draws import DrawHooks
 from ddplab._compare.capture.forwards import ForwardHooks
 from ddplab._compare.records import StepDifference, StepRecord
@@ -88,7 +88,7 @@ class OptimizerHooks:
         self.after_step: list[Callable[[], None]] = []
         self.has_optimizer = False
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._optimizers_made = self._samples = self._random_state = 0
+        self._optimizers_made = self._samples = 0
         # This is how often the current step() has computed gradients. It is 1 for most optimizers.
         self._gradient_computations = 0
         self._loss = math.nan
@@ -165,7 +165,7 @@ class OptimizerHooks:
             self.note_rates()
             squares = [self._backward_squares.get(id(parameter), 0.0) for parameter in parameters]
             self._tape_user.before_update(optimizer, parameters, squares)
-            self._random_state = random_state()
+            self._random_state = random_states()
 
     def _after_step(self, optimizer: Any, *_: Any) -> None:
         computations = self._gradient_computations
@@ -173,7 +173,7 @@ class OptimizerHooks:
             return
         with self._context.guarded():
             parameters = _parameters(optimizer)
-            is_repeatable = computations == 1 and random_state() == self._random_state
+            is_repeatable = computations == 1 and random_states() == self._random_state
             difference = self._tape_user.after_update(optimizer, parameters, is_repeatable)
             if computations > 1:
                 self._forwards.end_step()

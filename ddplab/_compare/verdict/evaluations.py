@@ -91,6 +91,12 @@ class Evaluations:
             if one.steps == output.steps
         )
 
+    def was_reduced_by(self, result: Number, evaluated_before: Number) -> bool:
+        """Whether a collective came between one number's evaluation and the report of `result`."""
+        begun, end = self._begun(evaluated_before), result.output.reductions
+        latest = self._pair.distributed.records[result.rank].reductions[max(end - 1, 0) : end]
+        return bool(begun and latest) and latest[0].forwards >= begun[-1].first_forward
+
     def is_trial_before(self, number: Number) -> bool:
         """Whether this number follows a check on a few batches, such as Lightning's sanity check.
 

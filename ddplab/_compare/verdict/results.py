@@ -109,8 +109,7 @@ class ResultCheck:
 
     @property
     def needs_chance_probe(self) -> bool:
-        states = {record.random_state for record in self._pair.all_records}
-        return len(states) > 1 and self.first_wrong is not None
+        return bool(self._pair.unshared_generators) and self.first_wrong is not None
 
     @property
     def may_have_drifted(self) -> bool:
@@ -127,7 +126,8 @@ class ResultCheck:
             steps[number.series].append(number.output.steps)
         needed = [some[:_VALUES_TO_PROBE][-1] for some in steps.values()]
         needed += [evaluation.steps for evaluation in self._unreported()]
-        probe = Probe(influence, self._evaluations.sites, self._pair.pins_weights, seed=attempt)
+        pair, sites = self._pair, self._evaluations.sites
+        probe = Probe(influence, sites, pair.pins_weights, attempt, pair.unshared_generators)
         return Rerun(probe, stop_after=None if attempt else max(needed, default=None))
 
     # What the probes have shown
@@ -304,7 +304,8 @@ class ResultCheck:
             return None
         for result in self._results:
             twin = self._counterparts[result]
-            if result.key.statement != number.key.statement and twin.digits >= 2:
+            is_other = result.key.statement != number.key.statement and twin.digits >= 2
+            if is_other and self._evaluations.was_reduced_by(result, evaluated_before=number):
                 pairs = (
                     (a, s * b.scalar) for a, b in ((twin, other), (other, twin)) for s in (1, 100)
                 )

@@ -109,6 +109,12 @@ class RunPair:
     def takes_as_many_steps(self) -> bool:
         return self.distributed.rank0.step_calls == self.reference.rank0.step_calls
 
+    @property
+    def unshared_generators(self) -> frozenset[str]:
+        """The default generators that did not end in the same state in all processes."""
+        first, *others = (record.random_states.items() for record in self.all_records)
+        return frozenset(name for states in others for name, _ in states ^ first)
+
     def step_number(self, step_calls: int) -> int | None:
         """The number that users know for the step that ended with this call of a step() method."""
         steps = self.reference.rank0.steps[:step_calls]
