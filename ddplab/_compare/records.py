@@ -288,7 +288,7 @@ class Reduction:
 
 @dataclass
 class Output:
-    """Something with numbers in it that the job reported, and what the job had done by then.
+    """Something that the job reported, and what the job had done by then.
 
     That is a line that the job printed or wrote to a file, or a call of a logger such as wandb.
     """

@@ -75,6 +75,12 @@ class Job:
         return total / 24
 
 
+@torch.no_grad()
+def of_own_shard(model):
+    x, y = data(24, seed=1)[dist.get_rank() :: dist.get_world_size()]
+    return F.cross_entropy(model(x), y)
+
+
 def compare(job, size=2, **options):
     run = ddplab.compare(job, size, **options)
     return run, " ".join(str(run).split())

@@ -73,6 +73,6 @@ def with_accelerate(rank, trims):
 
 def test_accelerate_agrees_unless_its_padding_is_counted():
     run, text = compare(with_accelerate, args=(True,))
-    assert run.comparison == "agrees" and "of 14 steps, and 1 number" in run.checked, text
+    assert run.comparison == "agrees" and "of 14 steps, and in `val_loss`" in run.checked, text
     run, text = compare(with_accelerate, args=(False,))
     assert run.findings[0].stage == "output" and "`val_loss`" in run.findings[0].message, text

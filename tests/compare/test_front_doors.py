@@ -101,10 +101,19 @@ def test_a_plain_run_has_no_comparison():
 
 @pytest.mark.parametrize(
     "options",
-    [{"world_size": 1}, {"disk": 0}, {"disk": "1"}, {"ignore": "differs-from-one-process"}],
+    [
+        {"world_size": 1},
+        {"disk": 0},
+        {"disk": "1"},
+        {"steps": 0},
+        {"metrics": [""]},
+        {"ignore": "differs-from-one-process"},
+    ],
 )
 def test_bad_options_are_refused(options):
-    with pytest.raises(ValueError, match=r"needs at least 2|positive number|cannot be ignored"):
+    with pytest.raises(
+        ValueError, match=r"needs at least 2|positive number|cannot be ignored|must be a w"
+    ):
         ddplab.compare(Job(), **options)
 
 

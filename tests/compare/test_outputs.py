@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from ddplab import broken
 from ddplab.testing import assert_same_on_any_world_size
 from tests.compare import jobs
-from tests.compare.jobs import DDP, Job, compare, data, network, sharded
+from tests.compare.jobs import DDP, Job, compare, data, network, of_own_shard, sharded
 
 WRONG_NUMBERS = [t for t in map(broken.get, broken.names()) if t.symptom == "wrong number"]
 
@@ -25,12 +25,6 @@ def test_a_twin_with_a_wrong_number_is_caught_and_its_fix_agrees(twin):
     assert run.findings, text
     run, text = compare(twin.fixed, twin.world_size)
     assert run.comparison == "agrees", text
-
-
-@torch.no_grad()
-def of_own_shard(model):
-    x, y = data(24, seed=1)[dist.get_rank() :: dist.get_world_size()]
-    return F.cross_entropy(model(x), y)
 
 
 @torch.no_grad()
@@ -64,13 +58,13 @@ def summed_over_ranks(model):
 
 
 @pytest.mark.parametrize(
-    ("evaluate", "may_be_of_a_shard"),
-    [(of_own_shard_after_a_vote, True), (summed_over_ranks, False)],
+    ("evaluate", "is_traced"),
+    [(of_own_shard_after_a_vote, False), (summed_over_ranks, True)],
 )
-def test_an_earlier_reduction_is_not_taken_for_a_numbers_source(evaluate, may_be_of_a_shard):
+def test_an_earlier_reduction_is_not_taken_for_a_numbers_source(evaluate, is_traced):
     run, text = compare(Job(evaluate=evaluate))
     assert run.comparison == "differs", text
-    assert ("only one rank's shard" in " ".join(text.split())) == may_be_of_a_shard, text
+    assert ("It equals the result of all_reduce" in text) == is_traced, text
 
 
 def training_metrics(rank, reduce):
@@ -109,7 +103,7 @@ def test_a_returned_number_comes_with_its_path_and_line():
 
 def test_a_result_that_one_process_does_not_repeat_is_no_agreement():
     run, text = compare(lambda rank: time.time_ns() % 1_000_003 / 7)
-    assert run.comparison == "inconclusive" and "the one-process run is repeated" in text, text
+    assert run.comparison == "inconclusive" and "change from run to run" in text, text
 
 
 @pytest.mark.parametrize("form", ["returned", "{:.0f}", "{}"])
@@ -145,3 +139,63 @@ def test_the_assertion_for_test_suites_allows_for_rounding_in_training_and_no_mo
 def test_process_ids_and_timestamps_neither_differ_nor_agree():
     run, text = compare(lambda rank: print(f"[{os.getpid()}] at {time.time()}"))
     assert run.comparison == "inconclusive" and "no result to compare" in text, text
+
+
+def test_every_ranks_return_value_is_judged():
+    def job(rank):
+        dist.reduce(total := torch.arange(6.0)[rank :: dist.get_world_size()].sum() / 4, dst=0)
+        return total
+
+    run, text = compare(job)
+    assert run.comparison == "differs" and "on rank 1 of 2, the result is" in text, text
+
+
+def with_a_puzzle(model, optimizer):
+    Job().evaluate(model)
+    if dist.get_rank() == 0:
+        print(f"load factor {0.375 * dist.get_world_size() ** 2}")
+
+
+def test_a_number_that_differs_for_no_known_reason_is_inconclusive_until_it_is_named():
+    job = Job(epochs=1, after_epoch=with_a_puzzle)
+    run, text = compare(job)
+    assert run.comparison == "inconclusive" and "rank 0 printed `load factor 1.5`" in text, text
+    assert "`--ignore-metric 'load factor'`" in text, text
+    assert compare(job, ignore_metrics=["load_factor"])[0].comparison == "agrees"
+    assert compare(job, metrics=["val_loss"])[0].comparison == "agrees"
+    assert compare(job, metrics="load factor")[0].comparison == "differs"
+    run, text = compare(job, metrics=["val_los"])
+    assert run.comparison == "inconclusive" and "no number called `val_los`" in text, text
+
+
+@pytest.mark.parametrize("is_reduced", [True, False])
+def test_progress_and_each_ranks_share_are_set_aside_only_beside_a_result_that_agrees(is_reduced):
+    @torch.no_grad()
+    def evaluate(rank):
+        torch.manual_seed(0)
+        model, sums = network(), torch.zeros(2)
+        for number, (x, y) in enumerate(sharded(data(24))):
+            sums += torch.tensor([loss := jobs.summed(model, x, y), len(y)])
+            print(f"batch {number}: loss {loss:.4f}")
+        print(f"rank {rank}: own mean {sums[0] / sums[1]:.4f} of {sums[1]:.0f} samples")
+        if is_reduced:
+            dist.all_reduce(sums)
+        print(f"mean {sums[0] / sums[1]:.4f}")
+
+    run, text = compare(evaluate)
+    assert run.comparison == ("agrees" if is_reduced else "differs"), text
+
+
+def test_a_teachers_forward_pass_is_part_of_the_training():
+    torch.manual_seed(0)
+    teacher = network()
+
+    def distil(model, x, y):
+        with torch.no_grad():
+            targets = teacher(x)
+        gap = F.mse_loss(model(x), targets)
+        print(f"gap {gap.sqrt():.4f}")
+        return gap
+
+    run, text = compare(Job(loss=distil))
+    assert run.comparison == "agrees" and "own training batches: `gap`" in text, text

@@ -49,10 +49,14 @@ class Stream(IterableDataset):
         return (data()[n] for n in range(dist.get_rank(), 48, world()))
 
 
-class Augmented(TensorDataset):
-    def __getitem__(self, index):
-        x, y = super().__getitem__(index)
-        return x + torch.randn(6), y
+def scheduled(length):
+    def make(parameters):
+        optimizer = torch.optim.SGD(parameters, 0.1)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, length())
+        optimizer.register_step_post_hook(lambda *_: schedule.step())
+        return optimizer
+
+    return make
 
 
 def bfloat16():
@@ -89,6 +93,7 @@ CORRECT = {
         Job(optimizer=lambda parameters: torch.optim.SGD(parameters, 0.01 * world())),
         "learning rate, which is 3 times",
     ),
+    "a schedule that is longer than the job on purpose": (Job(optimizer=scheduled(lambda: 99)), ""),
     "FSDP": (Job(wrap=jobs.fully_sharded, before_step=clip(lambda: 0.1)), "starting weights"),
     "ZeRO": (Job(optimizer=zero), ""),
     "no wrapper on one process": (Job(wrap=lambda m: DDP(m) if world() > 1 else m), ""),
@@ -187,6 +192,14 @@ FAULTY = {
         *("update", 1, "Is there clipping"),
     ),
     "a schedule": (Job(after_epoch=halve_the_rate_on_ranks), "update", 7, "`lr` is 0.005 on 2"),
+    "a rate that drifts to the linear scaling": (
+        Job(after_epoch=lambda _, optimizer: optimizer.param_groups[0].update(lr=0.005 * world())),
+        *("update", 7, "`lr` is 0.01 on 2 ranks, and 0.005"),
+    ),
+    "a schedule that is sized by the dataset": (
+        Job(optimizer=scheduled(lambda: 2 * 48 // 4)),
+        *("update", 12, "its schedule is made for 24 steps"),
+    ),
     "a scaled rate for the same global batch": (
         Job(loader=jobs.by_hand, optimizer=lambda p: torch.optim.SGD(p, 0.01 * world())),
         *("update", 1, "`lr` is 0.02 on 2"),
@@ -238,15 +251,11 @@ def fails_alone():
 
 
 UNCLEAR = {
-    "random augmentation": Job(loader=lambda: sharded(Augmented(*data().tensors))),
-    "random numbers, other than for dropout": Job(
-        loss=lambda model, x, y: F.cross_entropy(model(x) + torch.randn(len(x), 3), y)
-    ),
     "only if it comes from a DataLoader": Job(loader=lambda: jobs.by_hand(6 * world())),
     "is divided by 4. ddplab gave": Job(loss=lambda *given: jobs.summed(*given) / 4),
     "different samples from the same data": Job(loader=own_order),
     "does not finish on one process: rank 0 raised AssertionError": Job(model=fails_alone),
-    "no optimizer stepped, and the job printed or returned no result": lambda rank: None,
+    "no optimizer stepped, and the job reported no result": lambda rank: None,
 }
 
 
@@ -292,7 +301,31 @@ def test_buffers_are_blamed_only_if_a_later_number_depends_on_them():
     assert run.comparison == "agrees", text
 
 
-def test_the_tape_keeps_to_its_room_and_the_report_says_so():
-    run, text = compare(Job(), disk=0.005)
-    assert run.comparison == "agrees" and "3 of 12 steps" in run.checked, text
-    assert "no gradients were compared after step 3" in text
+def test_a_comparison_that_runs_out_of_disk_is_inconclusive_and_says_how_many_steps_fit():
+    run, text = compare(Job(), disk=0.006)
+    assert run.comparison == "inconclusive" and "only 3 of 12 steps" in text, text
+    assert "`--steps 3`" in text, text
+    run, text = compare(Job(), disk=0.006, steps=3)
+    assert run.comparison == "agrees" and "ended the job after 3 steps" in text, text
+
+
+@pytest.mark.slow
+def test_more_shared_rows_than_ddplab_keeps_track_of():
+    def job(rank):
+        from ddplab._compare.capture import steps
+
+        steps._MAX_SAMPLES = 100
+        Job(wrap=lambda m: m, model=seeded, loader=lambda: [data(40).tensors] * 6)(rank)
+
+    run, text = compare(job)
+    assert run.comparison == "inconclusive" and "cannot keep track of any more" in text, text
+
+
+def test_the_one_process_run_can_have_other_arguments():
+    def job(rank, shards):
+        Job(loader=lambda: [data()[rows[rank::shards]] for rows in torch.arange(48).split(12)])(
+            rank
+        )
+
+    assert compare(job, args=(2,), reference_args=(1,))[0].comparison == "agrees"
+    assert compare(job, args=(2,))[0].comparison != "agrees"

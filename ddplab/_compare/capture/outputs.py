@@ -41,7 +41,6 @@ _MAX_LINE_LENGTH = 20_000
 _MAX_FILE_LENGTH = 1_000_000  # A longer file holds data and not results, so we stop reading it.
 _MAX_REDUCTIONS = 200_000
 _MAX_REDUCED_ELEMENTS = 16  # A tensor up to this size may hold metrics, so we keep its values.
-_HAS_A_NUMBER = re.compile(r"\d|nan|inf", re.IGNORECASE)
 _IS_A_NUMBER = re.compile(r"\s*[-+]?[\d.]+(e[-+]?\d+)?\s*")
 _TERMINAL_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _TAG = re.compile(r"<[^>]*>")
@@ -70,6 +69,7 @@ class _Stream:
     unfinished: str = ""  # This is the text since the last newline.
     stack: Stack = ()  # The latest text came from here.
     length: int = 0
+    is_at_start: bool = True  # No line has been completed yet.
     first_drawn_at: int | None = None  # A progress bar was first drawn after this many steps.
 
 
@@ -198,6 +198,7 @@ class OutputHooks(Observer):
             for line in lines:
                 self._record_line(stream, (stream.unfinished + line).rstrip("\r"))
                 stream.unfinished, stream.first_drawn_at = "", None
+                stream.is_at_start = False
                 self._unfinished.pop(stream, None)
         # After a carriage return, a terminal shows only the new text. Progress bars rely on that.
         _, is_redrawn, shown = rest.rstrip("\r").rpartition("\r")
@@ -218,12 +219,12 @@ class OutputHooks(Observer):
         cells: tuple[tuple[str, str], ...] = ()
         if text and (delimiter := _DELIMITERS.get(os.path.splitext(stream.destination)[1])):
             row = next(csv.reader([text], delimiter=delimiter))
-            if not any(map(_IS_A_NUMBER.fullmatch, row)):
+            if stream.is_at_start and not any(map(_IS_A_NUMBER.fullmatch, row)):
                 self._headers[stream.destination] = row
                 return
             header = self._headers.get(stream.destination, [])
             cells = tuple(zip([*header, *[""] * len(row)], row, strict=False))
-        if not _HAS_A_NUMBER.search(text):
+        if not any(map(str.isalnum, text)):
             return
         codes = self._context.recorder.here().codes
         if not any(code.co_filename.endswith("warnings.py") for code in codes):

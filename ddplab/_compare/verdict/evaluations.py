@@ -95,7 +95,7 @@ class Evaluations:
         """Whether a collective came between one number's evaluation and the report of `result`."""
         begun, end = self._begun(evaluated_before), result.output.reductions
         latest = self._pair.distributed.records[result.rank].reductions[max(end - 1, 0) : end]
-        return bool(begun and latest) and latest[0].forwards >= begun[-1].first_forward
+        return bool(begun and latest) and latest[0].forwards >= begun[-1].last_forward
 
     def is_trial_before(self, number: Number) -> bool:
         """Whether this number follows a check on a few batches, such as Lightning's sanity check.

@@ -138,12 +138,15 @@ def wrong_result(
     """The finding for a result that differs. `latest` holds the evaluations just before it."""
     output, found = number.output, _Explanation()
     where = f"on rank {number.rank} of {pair.world_size}" if number.rank else pair.on_ranks
-    if number.text:
+    if number.is_words:
+        values = f"{number} is not the same {where} as on one process"
+        found.add(_upper_first(contrast(number, reference)))
+    elif number.text:
         values = f"{number} is {_short(number)} {where} and {_short(reference)} on one process"
         found.add(_upper_first(contrast(number, reference)))
     else:
         values = f"{where}, the {difference} as on one process"
-    if len({one.text or _short(one) for one in on_all_ranks}) > 1:
+    if len({_short(one) for one in on_all_ranks}) > 1:
         listed = words.first_few([f"{_short(one)} on rank {one.rank}" for one in on_all_ranks], 8)
         found.add(f"The ranks report different values: {listed}.")
 

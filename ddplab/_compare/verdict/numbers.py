@@ -8,11 +8,15 @@ It holds five numbers. A number's *label* is the last word before it, so the las
 label "loss". The same number in another run is the one from the same line of code, after as many
 steps, with the same label and the same position among the numbers of that label.
 
+A result may also be a word, such as a predicted class or a document's id. So the words of a line,
+taken together, count as one more "number" of that line.
+
 This module does not guess what a number means. `results.py` measures that.
 """
 
 import itertools
 import math
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -27,6 +31,7 @@ from ddplab._trace import words
 from ddplab._trace.events import Stack
 
 RETURNED = "the return value"  # This is the destination of a number that the job returned.
+_WORDS = -1  # This is the position of a line's words among its numbers.
 # The first alternatives match words and clock times, so that the digits in "top1", "Acc@5" or
 # "12:30:05" are not taken for numbers.
 _TOKEN = re.compile(
@@ -36,6 +41,7 @@ _TOKEN = re.compile(
     r"|(?P<word>[^\W\d](?:[\w@]|[/.-](?=[^\W\d])|-\d+\b(?![.]\d))*)",
     re.IGNORECASE,
 )
+_ID = re.compile(r"(?<![\w.])[^\W\d]*\d+\b(?!\.\d)")
 # These parts of a printed tensor or array describe it, and are neither its name nor its values.
 _REPR = re.compile(r"\b(tensor|array|np\.\w+)(?=\()|, (device|dtype|grad_fn)=[^,)]+")
 
@@ -65,13 +71,21 @@ class Number:
     rank: int
     name: str  # These are the words before the number, such as "val loss".
     value: Any  # A number in text is a float. A returned one can be a tensor, or anything else.
-    text: str  # This is the number as it was written. It is empty for a returned value.
+    text: str  # This is the number as it was written. It is empty for words or a returned value.
     output: Output
 
     @property
     def series(self) -> tuple[int, Statement, int]:
         """The numbers of a series differ only in their step, like `val_acc` in each epoch."""
         return self.rank, self.key.statement, self.key.from_end
+
+    @property
+    def is_words(self) -> bool:
+        return self.key.statement.position == _WORDS
+
+    @property
+    def is_returned(self) -> bool:
+        return self.output.destination == RETURNED
 
     @property
     def is_whole(self) -> bool:
@@ -109,7 +123,9 @@ class Number:
         return _plain(name) in _plain(self.name)
 
     def __str__(self) -> str:
-        return f"`{self.name}`" if self.name else f"a number{words.at_line(self.output.stack)}"
+        if self.name:
+            return f"`{self.name}`"
+        return ("the text" if self.is_words else "a number") + words.at_line(self.output.stack)
 
 
 Numbers = dict[tuple[int, Key], Number]  # The int is the rank that reported the number.
@@ -124,7 +140,11 @@ def numbers_in(run: FinishedRun) -> Numbers:
         for output, statement, name, text in listed:
             left[statement, output.steps] -= 1
             key = Key(statement, output.steps, left[statement, output.steps])
-            found[rank, key] = Number(key, rank, name, float(text.replace(",", "")), text, output)
+            if statement.position == _WORDS:
+                found[rank, key] = Number(key, rank, name, text, "", output)
+            else:
+                value = float(text.replace(",", ""))
+                found[rank, key] = Number(key, rank, name, value, text, output)
         if run.results and (ending := record.ending):
             ending.stack, ending.destination = run.return_stack, RETURNED
             for path, leaf in differences.leaves(run.results[rank]):
@@ -162,20 +182,23 @@ def _matched_by_id(distributed: Numbers, reference: Numbers) -> dict[Number, Num
     found: dict[Number, Number] = {}
     expected = _tables(reference)
     for place, rows in _tables(distributed).items():
-        by_id = {row[0].text: row for row in expected.get(place, [])}
+        by_id = dict(expected.get(place, []))
         has_ids = len(by_id) == len(expected.get(place, [])) > 1
-        if has_ids and sorted(row[0].text for row in rows) == sorted(by_id):
-            for row in rows:
-                found |= dict(zip(row, by_id[row[0].text], strict=False))
+        if has_ids and sorted(row_id for row_id, _ in rows) == sorted(by_id):
+            for row_id, row in rows:
+                if len(row) == len(by_id[row_id]):
+                    found |= dict(zip(row, by_id[row_id], strict=True))
     return found
 
 
-def _tables(numbers: Numbers) -> dict[object, list[list[Number]]]:
-    """For each line of code and each step, its rows that start with a whole number."""
-    found: dict[object, list[list[Number]]] = {}
+def _tables(numbers: Numbers) -> dict[object, list[tuple[str, list[Number]]]]:
+    """For each line of code and each step, its rows, each with its first word that has a digit."""
+    found: dict[object, list[tuple[str, list[Number]]]] = {}
     for _, group in itertools.groupby(numbers.values(), lambda number: id(number.output)):
-        if (row := list(group))[0].text and row[0].is_whole and len(row) > 1:
-            found.setdefault((row[0].key.statement, row[0].key.steps), []).append(row)
+        row = list(group)
+        if len(row) > 1 and (row_id := _ID.search(row[0].output.text)):
+            place = row[0].key.statement[:2], row[0].key.steps
+            found.setdefault(place, []).append((row_id[0], row))
     return found
 
 
@@ -203,6 +226,16 @@ def _written_numbers(output: Output) -> Iterator[tuple[Statement, str, str]]:
         label = re.sub(r"\d", "", label)  # Otherwise "GPU0" and "GPU1" would be two labels.
         yield Statement(output.stack, kind, label, positions[label]), name, text
         positions[label] += 1
+    if output.forwards:
+        # A unit is left out, since "it/s" turns into "s/it" on a busy machine.
+        found = (t["word"] for t in _TOKEN.finditer(output.text) if not _is_a_unit(t))
+        name = os.path.basename(output.destination)
+        yield Statement(output.stack, kind, "", _WORDS), name, " ".join(filter(None, found))
+
+
+def _is_a_unit(token: re.Match[str]) -> bool:
+    """Whether a word follows a number directly, like the "s" of "3.2s"."""
+    return token.string[token.start() - 1 : token.start()].isdecimal()
 
 
 def _parse(text: str) -> Iterator[tuple[str, str, str]]:
@@ -210,11 +243,11 @@ def _parse(text: str) -> Iterator[tuple[str, str, str]]:
     phrase: list[str] = []
     end, is_used = 0, False
     for token in _TOKEN.finditer(text):
-        gap, end, is_unit = text[end : token.start()], token.end(), token.start() == end > 0
+        gap, end = text[end : token.start()], token.end()
         if token["number"]:
             yield " ".join(phrase[-3:]), "".join(phrase[-1:]), token["number"]
             is_used = True
-        elif token["word"] and not (is_unit and is_used):  # The "s" of "3.2s" names nothing.
+        elif token["word"] and not _is_a_unit(token):
             # Punctuation, such as the "]" in "[INFO] loss", ends a phrase.
             phrase = [*phrase, token["word"]] if gap.isspace() and not is_used else [token["word"]]
             is_used = False

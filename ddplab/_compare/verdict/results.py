@@ -77,7 +77,9 @@ class ResultCheck:
             other = self._counterparts.get(number)
             is_equal = other is not None and not self._difference(number, other)
             (self._agreeing if is_equal else self.suspects).append(number)
-        self.suspects.sort(key=lambda number: (number.rank > 0, number.output.steps))
+        self.suspects.sort(
+            key=lambda number: (number.rank > 0, number.is_words, number.output.steps)
+        )
         self._progress = self._statements_about_progress()
         steps = pair.distributed.rank0.step_calls
         self._during_training = {key.statement for _, key in self._numbers if key.steps < steps}
@@ -201,7 +203,8 @@ class ResultCheck:
         suspects, self.suspects = self.suspects, []
         for number in suspects:
             if reason := self._why_harmless(number):
-                self._set_aside.setdefault(reason, []).append(number)
+                if not number.is_words:  # Most words that differ are paths and names of ranks.
+                    self._set_aside.setdefault(reason, []).append(number)
             else:
                 self.suspects.append(number)
 
@@ -218,6 +221,9 @@ class ResultCheck:
             return "they show the progress of an evaluation whose final result agrees"
         if number.key.statement[:2] in self._per_rank_lines:
             return "they are one rank's share of a result that agrees"
+        if number.is_words:
+            is_open = follows_evaluation and "evaluation" not in self._seen
+            return "" if is_open or self._is_evaluated(number) else "they are no results"
         if self._selection.metrics:
             return ""
         if reason := expected.why_it_differs(pair, number, other):
@@ -359,6 +365,8 @@ class ResultCheck:
             return "That may be rounding, so report the number with more digits."
         if self._selection.metrics:
             return ""
+        if number.is_words and not self._evaluations.was_reduced_by(number, number):
+            return "That text may be meant as an example from one rank's samples."
         if self._is_evaluated(number):
             twin = self._global_version(number)
             is_beside = twin is not None and twin.output.destination == number.output.destination
@@ -430,6 +438,8 @@ class ResultCheck:
         def is_a_result(number: Number) -> bool:
             if self._depends_on(number, "machine"):
                 return False
+            if number.is_words:
+                return self._is_evaluated(number)
             if self._selection.metrics or self._is_evaluated(number):
                 return True
             if number.is_whole:
@@ -474,7 +484,9 @@ class ResultCheck:
         """Describe how two numbers differ, or return "" if rounding explains the difference."""
         has_drifted = tolerance is None and self._has_drifted(number)
         tolerance = tolerance or max(self._pair.thresholds.number_gap, has_drifted * self._drift)
-        if not number.text:
+        if number.is_words or other.is_words:
+            return "" if number.value == other.value else "other words"
+        if number.is_returned:
             allowed = differences.Tolerance(
                 tolerance, 1e-6, allows_for_rounding=True, counts_are_exact=not has_drifted
             )

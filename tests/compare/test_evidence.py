@@ -1,0 +1,108 @@
+"""A finding shows where a wrong number came from, and advises only what the arithmetic shows."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler
+
+from tests.compare.jobs import Job, compare, data, network
+
+
+def reduced(value, op=dist.ReduceOp.SUM):
+    dist.all_reduce(value := value.clone(), op)
+    return value
+
+
+def unused_result(scores):
+    reduced(mean := scores.mean())
+    return mean
+
+
+def one_output_tensor(scores):
+    slots = [torch.empty(8)] * dist.get_world_size()
+    dist.all_gather(slots, scores[:8].clone() if len(slots) > 1 else scores[:8])
+    return torch.cat(slots).mean()
+
+
+def mean_over_ranks(value):
+    return reduced(value) / dist.get_world_size()
+
+
+# For each mistake: the number of samples, the metric, and words of the evidence and the fix.
+MISTAKES = {
+    "no reduction": (24, torch.mean, "rank 0's own value. That rank evaluated 12 of", "all_reduce"),
+    "an unused result": (24, unused_result, "rank 0's own input to all_reduce(SUM)", "result of"),
+    "a sum of means": (24, lambda s: reduced(s.mean()), "2 times the value on one", "divide"),
+    "a sum of maxima": (24, lambda s: reduced(s.max()), "is the maximum of those", "ReduceOp.MAX"),
+    "a mean of means": (5, lambda s: mean_over_ranks(s.mean()), "a mean of means", "the count"),
+    "one output tensor": (24, one_output_tensor, "is the same tensor", "a new tensor"),
+    "a mean of deviations": (24, lambda s: mean_over_ranks(s.std()), "The ranks put in", ""),
+}
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+def test_the_evidence_names_the_mistake(name):
+    length, metric, says, fix = MISTAKES[name]
+
+    @torch.no_grad()
+    def job(rank):
+        torch.manual_seed(0)
+        scores = network()(data(length)[rank :: dist.get_world_size()][0])[:, 0].exp()
+        value = metric(scores)
+        if rank == 0:
+            print(f"score {value:.5f}")
+
+    run, text = compare(job)
+    (finding,) = run.findings
+    assert finding.evidence[0].startswith("Rank 0 printed `score "), text
+    assert says in " ".join(finding.evidence) and "padding" not in text, text
+    assert fix in finding.fix if fix else not finding.fix, text
+    assert len(finding.sites) == (1 if name == "no reduction" else 2), text
+
+
+@pytest.mark.parametrize(
+    ("length", "drop_last", "says"),
+    [(25, False, "25 samples became 26"), (56, True, "8 of 56 samples were never evaluated")],
+)
+def test_the_evaluated_samples_are_counted(length, drop_last, says):
+    @torch.no_grad()
+    def evaluate(model):
+        dataset = data(length, seed=1)
+        indices = list(DistributedSampler(dataset, shuffle=False))  # The sampler's class is hidden.
+        batches = DataLoader(dataset, 8, sampler=indices, drop_last=drop_last)
+        return mean_over_ranks(torch.cat([model(x) for x, _ in batches]).exp().mean())
+
+    run, text = compare(Job(epochs=1, evaluate=evaluate))
+    assert run.comparison == "differs" and says in " ".join(run.findings[0].evidence), text
+
+
+def test_samples_that_were_never_evaluated_are_a_finding_even_if_no_number_differs():
+    @torch.no_grad()
+    def job(rank):
+        size = dist.get_world_size()
+        network()(data(25)[rank : 25 - 25 % size : size][0])
+
+    run, text = compare(job)
+    assert run.comparison == "differs" and "1 of 25 samples were never evaluated" in text, text
+
+
+class Scaled(nn.Linear):
+    def __init__(self):
+        super().__init__(6, 3)
+        self.scale = nn.Parameter(torch.ones(()))
+
+    def forward(self, x):
+        return super().forward(x), self.scale.exp()
+
+
+def test_parameters_are_grouped_by_the_ratio_of_their_gradients():
+    def loss(model, x, y):
+        scores, scale = model(x)
+        return scores.square().sum() + scale
+
+    run, text = compare(Job(model=Scaled, loss=loss, evaluate=lambda model: 0.0))
+    assert run.findings[0].evidence[:2] == [
+        "For `weight` and `bias`, the gradient is exactly half of the gradient on one process.",
+        "For `scale`, the gradient is equal to the gradient on one process.",
+    ], text

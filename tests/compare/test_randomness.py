@@ -1,0 +1,155 @@
+"""The one-process run gets the ranks' random samples and draws, and that hides no bug."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
+
+from tests.compare import jobs
+from tests.compare.jobs import Job, compare, data, network, of_own_shard, sharded
+
+
+class Augmented(TensorDataset):
+    def __init__(self, noise):
+        super().__init__(*data().tensors)
+        self.noise = noise
+
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + self.noise(), y
+
+
+def augmented(noise=lambda: torch.randn(6), **options):
+    return lambda: sharded(Augmented(noise), **options)
+
+
+def own_numpy_generator():
+    generator = np.random.default_rng(dist.get_rank())
+    return sharded(Augmented(lambda: float(generator.random() < 0.5)))
+
+
+def masking_collate(samples):
+    x, y = default_collate(samples)
+    return x * (torch.rand_like(x) > 0.2), y
+
+
+class NoisyStream(IterableDataset):
+    def __iter__(self):
+        dataset = Augmented(lambda: torch.randn(6))
+        return (dataset[n] for n in range(dist.get_rank(), 48, dist.get_world_size()))
+
+
+def shuffled_subset():
+    mine = range(dist.get_rank(), 48, dist.get_world_size())
+    return DataLoader(Subset(data(), mine), 4, shuffle=True)
+
+
+class StochasticDepth(nn.Module):
+    def forward(self, x):
+        return x * x.new_empty(len(x), 1).bernoulli_(0.7) if self.training else x
+
+
+def diffusion(model, x, y):
+    level, noise = torch.randint(1, 10, (len(x), 1)) / 10, torch.randn_like(x)
+    return F.mse_loss(model(x + level * noise), noise[:, :3])
+
+
+def masking(model, x, y):
+    hidden = torch.rand(x.shape).argsort(1) < 2
+    return F.cross_entropy(model(x.masked_fill(hidden, 0)), y)
+
+
+def with_own_generator():
+    generators = {}
+
+    def loss(model, x, y):
+        mine = generators.setdefault(0, torch.Generator().manual_seed(dist.get_rank()))
+        return F.cross_entropy(model(x) + torch.randn(len(x), 3, generator=mine), y)
+
+    return loss
+
+
+def noise_seeded_by_the_sample(model, x, y):
+    seeds = (torch.Generator().manual_seed(int(1000 * abs(row[0]))) for row in x)
+    return F.cross_entropy(model(x + torch.stack([torch.randn(6, generator=g) for g in seeds])), y)
+
+
+LINED_UP = {
+    "augmentation": {"loader": augmented()},
+    "augmentation by Python's generator, in a worker": {
+        "loader": augmented(lambda: random.random(), num_workers=1)
+    },
+    "augmentation by a NumPy generator of the job's": {"loader": own_numpy_generator},
+    "masking in collate_fn": {"loader": lambda: sharded(data(), collate_fn=masking_collate)},
+    "an augmented stream": {"loader": lambda: DataLoader(NoisyStream(), 4)},
+    "a shuffled subset for each rank": {"loader": shuffled_subset},
+    "stochastic depth": {"model": lambda: network(StochasticDepth())},
+    "diffusion noise": {"loss": diffusion},
+    "diffusion noise, with batches sliced by hand": {"loss": diffusion, "loader": jobs.by_hand},
+    "masking": {"loss": masking},
+    "a torch generator of the job's": {"loss": with_own_generator()},
+    "noise that is seeded by the sample": {"loss": noise_seeded_by_the_sample},
+    "less accumulation on more ranks": {
+        "loss": diffusion,
+        "loader": augmented(),
+        "accumulation": lambda: 2 // dist.get_world_size(),
+    },
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LINED_UP)
+def test_a_correct_job_with_randomness_agrees_in_every_step(name):
+    run, text = compare(Job(**LINED_UP[name]))
+    assert run.comparison == "agrees" and "updates of 12 steps" in run.checked, text
+
+
+def weighted_by_own_count(model, x, y):
+    losses = F.cross_entropy(model(x + torch.randn_like(x)), y, reduction="none")
+    return (losses * (y > 0)).sum() / (y > 0).sum().clamp(1)
+
+
+@pytest.mark.parametrize("loader", [augmented(), jobs.by_hand], ids=["a loader", "by hand"])
+def test_a_wrong_loss_is_found_behind_the_randomness(loader):
+    model = lambda: network(StochasticDepth())  # noqa: E731
+    run, text = compare(Job(loader=loader, model=model, loss=weighted_by_own_count))
+    assert run.comparison == "differs" and run.findings[0].stage == "gradient", text
+
+
+def test_shards_that_overlap_are_found_behind_the_augmentation():
+    def loader():
+        indices = range(dist.get_rank(), 48 // dist.get_world_size())
+        return DataLoader(Augmented(lambda: torch.randn(6)), 4, sampler=indices)
+
+    run, text = compare(Job(loader=loader))
+    assert run.comparison == "differs" and run.findings[0].stage == "data", text
+
+
+def mixup(model, x, y):
+    weight, partners = np.random.beta(2, 2), torch.randperm(len(x))
+    scores = model(weight * x + (1 - weight) * x[partners])
+    return weight * F.cross_entropy(scores, y) + (1 - weight) * F.cross_entropy(scores, y[partners])
+
+
+def test_with_mixup_the_evaluation_is_still_judged_and_the_report_says_so():
+    run, text = compare(Job(loss=mixup))
+    assert run.comparison == "agrees" and "The training itself was not compared" in text, text
+    assert "`val_loss`" in run.checked and "gradients of 12 steps were not compared" in text, text
+    run, text = compare(Job(loss=mixup, evaluate=of_own_shard))
+    assert run.comparison == "differs" and "training agrees" not in text, text
+
+
+def test_a_random_evaluation_is_inconclusive():
+    @torch.no_grad()
+    def noisy(model):
+        x, y = data(24, seed=1)[dist.get_rank() :: dist.get_world_size()]
+        dist.all_reduce(total := jobs.summed(model, x + torch.randn_like(x), y))
+        return total / 24
+
+    run, text = compare(Job(evaluate=noisy))
+    assert run.comparison == "inconclusive" and "depends on random numbers" in text, text
