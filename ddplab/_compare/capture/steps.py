@@ -47,7 +47,8 @@ _MAX_NAMED = 3  # A finding names at most this many parameters.
 # From equal gradients, the two runs' updates of a parameter may differ by this share of the update.
 _UPDATE_TOLERANCE = 0.01
 _BUFFER_TOLERANCE = 1e-4  # A buffer may differ by this share of its norm.
-_WRAPPER_PREFIX = re.compile(r"^((module|_orig_mod)\.)+")  # DDP and torch.compile add these.
+# DDP, torch.compile and Fabric put these prefixes before the names of parameters.
+_WRAPPER_PREFIX = re.compile(r"^((module|_orig_mod|_forward_module)\.)+")
 
 
 class _TapeUser:
@@ -284,7 +285,7 @@ class _Capture(_TapeUser):
 
 
 class _Pin(_TapeUser):
-    """Gives a rank of a probe the weights that it had after the same step of the first run."""
+    """Gives a rank of a probe the weights and buffers from the same step of the first run."""
 
     def __init__(self, context: Context, forwards: ForwardHooks) -> None:
         self._context, self._forwards = context, forwards
@@ -301,8 +302,8 @@ class _Pin(_TapeUser):
 
     def after_update(self, optimizer: Any, parameters: list[Any], is_repeatable: bool) -> None:
         self._take_weights(entry := self._tape.next(), parameters)
-        # Other random samples would change BatchNorm's statistics, and so every evaluation.
-        if entry and (probe := self._context.config.rerun.probe) and probe.influence == "chance":
+        # Otherwise the disturbance would live on in buffers, such as BatchNorm's statistics.
+        if entry:
             for name, buffer in _named_buffers(self._forwards.models).items():
                 if name in entry.buffers and entry.buffers[name].shape == buffer.shape:
                     tape.put(entry.buffers[name], buffer)

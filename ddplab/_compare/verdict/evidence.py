@@ -167,7 +167,7 @@ def wrong_result(
     sites += [Site(every_rank, one.name, list(one.stack), f"called {one.name}") for one in calls]
     return Finding(
         KIND,
-        f"{lead}{values}{words.at_line(output.stack)}.",
+        f"{lead}{values}{words.at_line(output.stack) if number.name else ''}.",
         found.fix,
         sites,
         "" if is_replayed else why,
@@ -211,10 +211,12 @@ def _trace_the_number(
                 return
     if since:
         found.calls += reversed(since)
-        names = list(dict.fromkeys(f"{_call(c)}{words.at_line(c.stack)}" for c in found.calls))
+        # One line may make several calls, as all_gather_object does. The last one has the data.
+        by_line = {call.stack: call for call in found.calls}.values()
+        names = [f"{_call(call)}{words.at_line(call.stack)}" for call in by_line]
         found.add(
             f"Before reporting it, the ranks called {words.first_few(names, _MOST_SITES)}. ddplab "
-            "could not tell whether the number comes from there."
+            "could not tell whether the result comes from there."
         )
     elif latest and 0 < latest[-1].by_rank[number.rank] < latest[-1].expected:
         found.add(

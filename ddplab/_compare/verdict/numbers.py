@@ -73,6 +73,7 @@ class Number:
     value: Any  # A number in text is a float. A returned one can be a tensor, or anything else.
     text: str  # This is the number as it was written. It is empty for words or a returned value.
     output: Output
+    follows_its_name: bool = True  # This is False for the 56 of "accuracy 28/56".
 
     @property
     def series(self) -> tuple[int, Statement, int]:
@@ -124,7 +125,7 @@ class Number:
 
     def __str__(self) -> str:
         if self.name:
-            return f"`{self.name}`"
+            return f"`{self.name}`" if self.follows_its_name else f"a number after `{self.name}`"
         return ("the text" if self.is_words else "a number") + words.at_line(self.output.stack)
 
 
@@ -137,14 +138,14 @@ def numbers_in(run: FinishedRun) -> Numbers:
     for rank, record in enumerate(run.records):
         listed = [(output, *one) for output in record.outputs for one in _written_numbers(output)]
         left = Counter((statement, output.steps) for output, statement, *_ in listed)
-        for output, statement, name, text in listed:
+        for output, statement, name, text, is_first in listed:
             left[statement, output.steps] -= 1
             key = Key(statement, output.steps, left[statement, output.steps])
             if statement.position == _WORDS:
                 found[rank, key] = Number(key, rank, name, text, "", output)
             else:
                 value = float(text.replace(",", ""))
-                found[rank, key] = Number(key, rank, name, value, text, output)
+                found[rank, key] = Number(key, rank, name, value, text, output, is_first)
         if run.results and (ending := record.ending):
             ending.stack, ending.destination = run.return_stack, RETURNED
             for path, leaf in differences.leaves(run.results[rank]):
@@ -206,8 +207,8 @@ def _without_line(key: Key) -> Key:
     return key._replace(statement=key.statement._replace(stack=()))
 
 
-def _written_numbers(output: Output) -> Iterator[tuple[Statement, str, str]]:
-    """The statement, the name and the text of each number in an output."""
+def _written_numbers(output: Output) -> Iterator[tuple[Statement, str, str, bool]]:
+    """For each number in an output: its statement, name, text and `follows_its_name`."""
     kind, positions = output.destination.rpartition(".")[2], Counter[str]()
     if output.cells:
         # In a table with rows such as "val_loss,0.4", the name is in another cell of the row.
@@ -216,21 +217,21 @@ def _written_numbers(output: Output) -> Iterator[tuple[Statement, str, str]]:
             text for (_, text), (_, found) in zip(output.cells, named, strict=True) if not found
         ]
         parsed = [
-            (" ".join([*rest, name]).strip(), name + "".join(rest), text)
+            (" ".join([*rest, name]).strip(), name + "".join(rest), text, True)
             for name, found in named
-            for _, _, text in found
+            for _, _, text, _ in found
         ]
     else:
         parsed = list(_parse(_REPR.sub("", output.text)))
-    for name, label, text in parsed:
+    for name, label, text, is_first in parsed:
         label = re.sub(r"\d", "", label)  # Otherwise "GPU0" and "GPU1" would be two labels.
-        yield Statement(output.stack, kind, label, positions[label]), name, text
+        yield Statement(output.stack, kind, label, positions[label]), name, text, is_first
         positions[label] += 1
     if output.forwards:
         # A unit is left out, since "it/s" turns into "s/it" on a busy machine.
         found = (t["word"] for t in _TOKEN.finditer(output.text) if not _is_a_unit(t))
         name = os.path.basename(output.destination)
-        yield Statement(output.stack, kind, "", _WORDS), name, " ".join(filter(None, found))
+        yield Statement(output.stack, kind, "", _WORDS), name, " ".join(filter(None, found)), True
 
 
 def _is_a_unit(token: re.Match[str]) -> bool:
@@ -238,14 +239,14 @@ def _is_a_unit(token: re.Match[str]) -> bool:
     return token.string[token.start() - 1 : token.start()].isdecimal()
 
 
-def _parse(text: str) -> Iterator[tuple[str, str, str]]:
-    """The name, the label and the text of each number. A name has at most three words."""
+def _parse(text: str) -> Iterator[tuple[str, str, str, bool]]:
+    """Each number's name, of three words at most, its label, text and `follows_its_name`."""
     phrase: list[str] = []
     end, is_used = 0, False
     for token in _TOKEN.finditer(text):
         gap, end = text[end : token.start()], token.end()
         if token["number"]:
-            yield " ".join(phrase[-3:]), "".join(phrase[-1:]), token["number"]
+            yield " ".join(phrase[-3:]), "".join(phrase[-1:]), token["number"], not is_used
             is_used = True
         elif token["word"] and not _is_a_unit(token):
             # Punctuation, such as the "]" in "[INFO] loss", ends a phrase.

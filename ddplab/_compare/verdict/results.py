@@ -443,13 +443,15 @@ class ResultCheck:
             if self._selection.metrics or self._is_evaluated(number):
                 return True
             if number.is_whole:
-                return bool(evidence.source_of(self._pair, number))
+                return has_no_model and bool(evidence.source_of(self._pair, number))
             if expected.describes_the_layout(self._pair, number, self._counterparts[number]):
                 return False
             return not number.text or has_no_model or self._may_be_global(number)
 
         last = {number.key.statement: number for number in self._agreeing}.values()
-        return list(dict.fromkeys(map(str, filter(is_a_result, last))))
+        names = (f"`{n.name}`" if n.name else str(n) for n in filter(is_a_result, last))
+        differing = {f"`{number.name}`" for number in self.suspects}
+        return [name for name in dict.fromkeys(names) if name not in differing]
 
     def _notes(self) -> list[str]:
         """Notes for the report that say which numbers were set aside, and why."""

@@ -291,6 +291,9 @@ def _explain_step(
 
     # The gradient differs. Try each known cause, and blame the loss only if none of them fits.
     if not samples.are_same(pair, index):
+        is_noisy = step.randomness.before_forward and not samples.are_known(pair, index)
+        if is_noisy and not reference.epoch_mismatch:
+            raise Inconclusive(messages.random_numbers(step))
         return samples.explain_step(pair, index)
     # `loss.sum() / 32` is a correct mean for a batch of 32, but not after we enlarge the batch.
     scale, batch_size = reference.batch_scale, reference.original_batch_size
