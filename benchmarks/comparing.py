@@ -1,4 +1,4 @@
-"""What `ddplab compare` costs, against one `ddplab run` of the same script."""
+"""What `ddplab compare` costs, against one plain torchrun run of the same script."""
 
 import subprocess
 import sys
@@ -8,37 +8,37 @@ from statistics import median
 from benchmarks.measure import heading, row, seconds, spread
 
 SCRIPT = Path(__file__).with_name("compared_job.py")
-STEPS, REPEATS = 200, 3
+COMPARE = ["ddplab", "compare", "-n", "2"]
+TORCHRUN = ["torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+REPEATS = 3
 
 
-def command(name: str, *arguments: object, expected: int = 0) -> float:
-    words = [sys.executable, "-m", "ddplab", name, "-n", "2", SCRIPT, *map(str, arguments)]
+def command(start: list[str], *arguments: object, expected: int = 0) -> float:
+    words = [sys.executable, "-m", *start, SCRIPT, *map(str, arguments)]
     codes = []
     took = seconds(lambda: codes.append(subprocess.run(words, capture_output=True).returncode))
-    assert codes == [expected], f"{name} exited with {codes[0]}"
+    assert codes == [expected], f"{start[0]} exited with {codes[0]}"
     return took
 
 
-def against_a_run(name: str, *arguments: object, expected: int = 0) -> float:
+def against_torchrun(steps: int, *, is_wrong: bool = False, target: float | None = None) -> None:
+    arguments = [steps, *["--wrong"] * is_wrong]
     pairs = [
-        (command("compare", *arguments, expected=expected), command("run", *arguments))
+        (command(COMPARE, *arguments, expected=int(is_wrong)), command(TORCHRUN, *arguments))
         for _ in range(REPEATS)
     ]
     ours, theirs = map(list, zip(*pairs, strict=True))
-    ratio = median(ours) / median(theirs)
+    name, ratio = f"{steps:,} steps{', a wrong metric' * is_wrong}", median(ours) / median(theirs)
     row(f"{name}: compare", spread(ours))
-    row(f"{name}: run", spread(theirs))
-    row("compare / run", f"{ratio:.1f}×", "at most 4×", ratio <= 4)
-    return median(ours)
+    row(f"{name}: torchrun", spread(theirs))
+    if target:
+        row("compare / torchrun", f"{ratio:.2f}×", f"at most {target}×", ratio <= target)
+    else:
+        row("compare / torchrun", f"{ratio:.2f}×")
 
 
 if __name__ == "__main__":
     heading("Comparing")
-    start = against_a_run("10 steps", 10)
-    short = against_a_run(f"{STEPS} steps", STEPS)
-    long = against_a_run(f"{10 * STEPS:,} steps", 10 * STEPS)
-    against_a_run(f"{STEPS} steps, a wrong metric", STEPS, "--wrong", expected=1)
-    against_a_run(f"{10 * STEPS:,} steps, a wrong metric", 10 * STEPS, "--wrong", expected=1)
-    first, later = (short - start) / (STEPS - 10), (long - short) / (9 * STEPS)
-    row("a further step, up to 200 and up to 2,000", f"{first * 1e3:.1f} and {later * 1e3:.1f} ms")
-    row("ten times the steps", f"{long / short:.1f}× the time", "at most 10×", long <= 10 * short)
+    for steps, target in ((10, 1.5), (200, 1.5), (2000, None)):
+        against_torchrun(steps, target=target)
+        against_torchrun(steps, is_wrong=True, target=target)

@@ -55,9 +55,10 @@ def to_tensorboard(score):
 
 
 def to_wandb(score):
+    assert os.environ["WANDB_MODE"] == "disabled"  # Nothing may be uploaded.
     import wandb
 
-    with wandb.init(mode="disabled") as run:
+    with wandb.init() as run:
         run.log({"val": {"score": score}})
 
 

@@ -6,6 +6,7 @@ never show theirs. The comparison therefore switches dropout off. Changes of tha
 the `RankRecord`, so that the report can tell the user about them.
 """
 
+import os
 import random
 from typing import Any
 
@@ -31,6 +32,8 @@ def apply(context: Context, forwards: ForwardHooks, optimizers: OptimizerHooks) 
     np.random.seed(seed)
     torch.manual_seed(seed)
     context.record.random_states = random_states()
+    # We can undo what these runs write to files, but not what they would upload.
+    os.environ["WANDB_MODE"] = "disabled"
     _switch_dropout_off(context, optimizers)
     _hook_batchnorm(context, forwards)
     _hold_the_loss_scale(context)
