@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader
 
 from tests.compare.jobs import Job, compare, data, network
 
@@ -69,7 +69,9 @@ def test_the_evaluated_samples_are_counted(length, drop_last, says):
     @torch.no_grad()
     def evaluate(model):
         dataset = data(length, seed=1)
-        indices = list(DistributedSampler(dataset, shuffle=False))  # The sampler's class is hidden.
+        indices = [*range(length), *range(length % dist.get_world_size())][
+            dist.get_rank() :: dist.get_world_size()
+        ]
         batches = DataLoader(dataset, 8, sampler=indices, drop_last=drop_last)
         return mean_over_ranks(torch.cat([model(x) for x, _ in batches]).exp().mean())
 

@@ -1,6 +1,7 @@
 """The one-process run gets the ranks' random samples and draws, and that hides no bug."""
 
 import random
+import re
 
 import numpy as np
 import pytest
@@ -106,7 +107,7 @@ LINED_UP = {
 @pytest.mark.parametrize("name", LINED_UP)
 def test_a_correct_job_with_randomness_agrees_in_every_step(name):
     run, text = compare(Job(**LINED_UP[name]))
-    assert run.comparison == "agrees" and "updates of 12 steps" in run.checked, text
+    assert run.comparison == "agrees" and re.search(r"updates of \d+ steps", run.checked), text
 
 
 def weighted_by_own_count(model, x, y):

@@ -302,10 +302,10 @@ def test_buffers_are_blamed_only_if_a_later_number_depends_on_them():
 
 
 def test_a_comparison_that_runs_out_of_disk_is_inconclusive_and_says_how_many_steps_fit():
-    run, text = compare(Job(), disk=0.006)
+    run, text = compare(Job(), disk=0.008)
     assert run.comparison == "inconclusive" and "only 3 of 12 steps" in text, text
     assert "`--steps 3`" in text, text
-    run, text = compare(Job(), disk=0.006, steps=3)
+    run, text = compare(Job(), disk=0.008, steps=3)
     assert run.comparison == "agrees" and "ended the job after 3 steps" in text, text
 
 

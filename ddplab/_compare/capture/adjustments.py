@@ -32,8 +32,7 @@ def apply(context: Context, forwards: ForwardHooks, optimizers: OptimizerHooks) 
     np.random.seed(seed)
     torch.manual_seed(seed)
     context.record.random_states = random_states()
-    # We can undo what these runs write to files, but not what they would upload.
-    os.environ["WANDB_MODE"] = "disabled"
+    os.environ["WANDB_MODE"] = "disabled"  # Otherwise wandb.login() would ask for a key.
     _switch_dropout_off(context, optimizers)
     _hook_batchnorm(context, forwards)
     _hold_the_loss_scale(context)

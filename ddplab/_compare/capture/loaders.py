@@ -69,6 +69,7 @@ class LoaderHooks:
         self._feeding: dict[int, tuple[Epoch, int]] = {}
         forwards.after_backward.append(self._after_backward)
         patch("torch.utils.data:DataLoader.__init__")(self._construct)
+        patch("torch.utils.data:DataLoader.__iter__")(self._iterate)
         patch(private.NEXT_INDICES)(self._next_indices)
         patch(private.NEXT_BATCH)(self._next_batch)
 
@@ -137,6 +138,10 @@ class LoaderHooks:
             f"gave the one-process run batches of {size:,} in place of {original:,}"
         )
         self._record.batch_scale, self._record.original_batch_size = size / original, original
+
+    def _iterate(self, original: Any, loader: Any) -> Any:
+        with self._draws.paused():  # A new iterator draws a seed for the loader's workers.
+            return original(loader)
 
     def _next_indices(self, original: Any, iterator: Any) -> Any:
         state = vars(iterator)

@@ -56,7 +56,6 @@ _LOGGERS = {
             "add_scalars": ("tag_scalar_dict", "main_tag"),
         }.items()
     },
-    "wandb.sdk.wandb_run:Run.log": ("wandb", "data", ""),
     "transformers.trainer:Trainer.log": ("Trainer's log", "logs", ""),
 }
 
@@ -110,6 +109,7 @@ class OutputHooks(Observer):
         sys.addaudithook(self._notice_a_display)
         for target, how in _LOGGERS.items():
             self._patch_once_imported(target, functools.partial(self._log, *how))
+        self._patch_once_imported("wandb:init", self._start_wandb)
         for package in ("lightning.pytorch", "pytorch_lightning"):
             module = f"{package}.trainer.connectors.logger_connector.result"
             self._patch_once_imported(f"{module}:_ResultCollection.metrics", self._log_lightnings)
@@ -248,6 +248,13 @@ class OutputHooks(Observer):
             given = inspect.signature(original).bind(*args, **kwargs).arguments
             self._record_values(logger, given.get(values), str(given.get(name, "")))
         return result
+
+    def _start_wandb(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Give the job a run that uploads nothing, since we could not undo an upload."""
+        run = original(*args, **kwargs | {"mode": "disabled"})
+        log = functools.partial(self._log, "wandb", "data", "", run.log)
+        vars(run)["log"] = vars(sys.modules["wandb"])["log"] = log
+        return run
 
     def _log_lightnings(self, original: Any, collection: Any, on_step: bool) -> Any:
         """Lightning calls this to read the values of `self.log`, often several times over.

@@ -200,11 +200,18 @@ class OptimizerHooks:
             parameters = _parameters(optimizer)
             some = parameters[:: len(parameters) // 4 + 1]
             squares = sum(map(tape.squares, some)) if all(map(checksums.is_plain, some)) else None
-            stacks = self._context.here(), self._forwards.backward_stack
-            given = self._inputs, self._randomness, self._loss, _rate(optimizer.param_groups[0])
-            record.steps.append(
-                StepRecord(record.last_step_number, *stacks, *given, squares, difference)
+            step = StepRecord(
+                record.last_step_number,
+                self._context.here(),
+                self._forwards.backward_stack,
+                self._inputs,
+                self._randomness,
+                self._loss,
+                _rate(optimizer.param_groups[0]),
+                squares,
+                difference,
             )
+            record.steps.append(step)
         record.step_calls += 1
 
 

@@ -248,6 +248,8 @@ def _parse(text: str) -> Iterator[tuple[str, str, str, bool]]:
         if token["number"]:
             yield " ".join(phrase[-3:]), "".join(phrase[-1:]), token["number"], not is_used
             is_used = True
+        elif token["clock"]:
+            is_used = True
         elif token["word"] and not _is_a_unit(token):
             # Punctuation, such as the "]" in "[INFO] loss", ends a phrase.
             phrase = [*phrase, token["word"]] if gap.isspace() and not is_used else [token["word"]]

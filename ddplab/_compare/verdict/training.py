@@ -176,7 +176,9 @@ def why_cut_short(pair: RunPair) -> str:
         return ""
     total = words.plural(distributed.last_step_number, "step")
     advice = "Allow more space with `--disk`"
-    if distributed.step_calls > len(distributed.steps) == pair.replayed_steps:
+    if len(distributed.steps) < distributed.step_calls and (
+        len(distributed.steps) <= pair.replayed_steps
+    ):
         return (
             f"the first {pair.steps_compared:,} of {total} agree, but ddplab cannot keep track of "
             f"any more. Use `--steps {pair.steps_compared}` to end the job there."
