@@ -128,3 +128,14 @@ def test_a_cell_is_compared_with_one_process(kernel):
     )
     assert "Comparing: the job runs on 2 ranks" in shown["stream"]
     assert kernel.value("compared.comparison") == "'differs'"
+
+
+@pytest.mark.slow
+def test_a_number_that_a_cell_displays_is_compared(kernel):
+    kernel.run("from IPython.display import HTML")
+    kernel.run("""
+        %%ranks 2 --compare --as compared
+        mean = torch.arange(4.0)[rank::world_size].mean()
+        display(HTML(f"<b>mean</b> {mean:.3f}"));
+    """)
+    assert "`mean` is 1.000 on 2 ranks and 1.500" in kernel.value("compared.findings[0].message")
