@@ -320,6 +320,7 @@ class RankRecord:
     # The job divided its first loss by these Python numbers, as in `loss.sum() / 32`.
     loss_divisors: set[float] = field(default_factory=set)
     rates: set[float] = field(default_factory=set)  # These are all learning rates that were seen.
+    rate_factor: float = 1  # The ranks' learning rate is this many times the reference run's.
     # For each line that draws random numbers with torch, this counts the steps in which it did.
     draw_sites: Counter[Stack] = field(default_factory=Counter)
     precision: Precision = "float64"  # This is the coarsest floating-point dtype that was seen.

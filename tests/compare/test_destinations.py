@@ -114,6 +114,7 @@ def test_rows_with_ids_may_come_in_any_order(are_ids_right, tmp_path):
     ("line", "expected"),
     [
         ("top1:23.90 Acc@5 7 top-3 0.5", [("top1", 23.9), ("Acc@5", 7), ("top-3", 0.5)]),
+        ("saved 0010.pt, rate 1.e-05", [("saved", 10), ("rate", 1e-5)]),
         ("err 23.90 tok/s 1200", [("err", 23.9), ("tok/s", 1200)]),
         ("[INFO] 12:30:05 val loss=-1e-3, 2.5s", [("val loss", -0.001), ("val loss", 2.5)]),
         ("Accuracy: 28/56 (50%)", [("Accuracy", 28), ("Accuracy", 56), ("Accuracy", 50)]),

@@ -79,6 +79,18 @@ def test_the_evaluated_samples_are_counted(length, drop_last, says):
     assert run.comparison == "differs" and says in " ".join(run.findings[0].evidence), text
 
 
+def test_gathered_labels_are_not_taken_for_the_totals_behind_a_result():
+    @torch.no_grad()
+    def evaluate(model):
+        model(data(2)[:][0])
+        labels = [torch.zeros(2) for _ in range(dist.get_world_size())]
+        dist.all_gather(labels, torch.tensor([1.5, 4.0]))
+        return 0.375 if len(labels) > 1 else 0.4  # By chance, 0.375 is 1.5 / 4.
+
+    run, text = compare(Job(epochs=1, evaluate=evaluate), metrics=["val_loss"])
+    assert run.comparison == "differs" and "It equals" not in text, text
+
+
 def test_samples_that_were_never_evaluated_are_a_finding_even_if_no_number_differs():
     @torch.no_grad()
     def job(rank):

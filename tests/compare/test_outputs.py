@@ -91,6 +91,41 @@ def test_a_training_metric_is_judged_only_if_it_was_reduced():
     assert run.comparison == "differs" and "`confidence`" in run.findings[0].message, text
 
 
+class Totalling(torch.nn.Linear):
+    """Adds up its outputs in a buffer, which DDP overwrites with rank 0's in each forward pass."""
+
+    def __init__(self):
+        super().__init__(6, 3)
+        self.register_buffer("total", torch.zeros(()))
+
+    def forward(self, x):
+        self.total += (scores := super().forward(x)).detach().abs().sum()
+        return scores
+
+
+def test_a_probe_does_not_itself_change_a_result_that_lives_in_a_buffer():
+    def report(model, optimizer):
+        dist.all_reduce(total := model.module.total.clone())
+        print(f"total {total:.4f}")
+
+    run, text = compare(Job(model=Totalling, epochs=1, after_epoch=report))
+    assert run.comparison == "differs" and "`total`" in text, text
+
+
+def test_the_mean_of_a_learning_rate_that_goes_with_the_batch_is_no_result():
+    def report(model, optimizer):
+        group = optimizer.param_groups[0]
+        dist.all_reduce(mean := torch.tensor(group["lr"] * 0.75))
+        group["lr"] /= 2
+        print(f"mean {mean / dist.get_world_size():.6f}")
+
+    def optimizer(parameters):
+        return torch.optim.SGD(parameters, 0.0123 * dist.get_world_size())
+
+    run, text = compare(Job(optimizer=optimizer, after_epoch=report, epochs=1))
+    assert run.comparison == "agrees" and "a learning rate" in text, text
+
+
 def test_a_returned_number_comes_with_its_path_and_line():
     def job(rank):
         mine = torch.arange(6.0)[rank :: dist.get_world_size()]

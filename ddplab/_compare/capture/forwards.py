@@ -59,7 +59,7 @@ class ForwardHooks:
     def __init__(self, context: Context) -> None:
         self._context, self._record = context, context.record
         self.models: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
-        self.passes_without_gradients = self.interruptions = 0
+        self.passes_without_gradients = self.interruptions = self.latest_batch_size = 0
         self.is_before_backward = False  # A pass with gradients has begun since the last backward.
         self.backward_stack: Stack = ()
         self.before_forward: list[Callable[[], None]] = []
@@ -164,7 +164,7 @@ class ForwardHooks:
         self.passes_without_gradients += not site.has_gradients
         self.is_before_backward |= site.has_gradients
         inputs = _checksum_inputs(arguments, with_elements=site.has_gradients)
-        inputs.stack = site.stack
+        inputs.stack, self.latest_batch_size = site.stack, len(inputs.samples)
         counts = len(record.losses), self.interruptions
         self._current = Forward(record.forwards, id(model), site, inputs, *counts)
         self._pending.append(self._current)

@@ -134,7 +134,10 @@ class OutputHooks(Observer):
             self._calls_in_group[call.group] += 1
             is_object = any("_object" in code.co_name for code in call.place.codes[:6])
             inputs = [] if is_object else checksums.tensors_in(call.inputs)
-            is_small = sum(tensor.numel() for tensor in inputs) <= _MAX_REDUCED_ELEMENTS
+            size = sum(tensor.numel() for tensor in inputs)
+            # A gather of one value for each sample holds labels or predictions, and no totals.
+            is_by_sample = "gather" in call.op and size == self._forwards.latest_batch_size > 1
+            is_small = size <= _MAX_REDUCED_ELEMENTS and not is_by_sample
             real = (tensor for tensor in inputs if is_small and not tensor.is_complex())
             slots = [t.data_ptr() for t in checksums.tensors_in(call.tensors) if t.numel()]
             self._record.reductions.append(

@@ -292,7 +292,11 @@ class _Capture(_TapeUser):
 
 
 class _Pin(_TapeUser):
-    """Gives a rank of a probe the weights and buffers from the same step of the first run."""
+    """Gives a rank of a probe the weights and buffers from the same step of the first run.
+
+    This must change nothing in a run that is not disturbed, or we would take our own change for the
+    effect of the probe. The tape has only rank 0's buffers, so the other ranks keep their own.
+    """
 
     def __init__(self, context: Context, forwards: ForwardHooks) -> None:
         self._context, self._forwards = context, forwards
@@ -310,7 +314,7 @@ class _Pin(_TapeUser):
     def after_update(self, optimizer: Any, parameters: list[Any], is_repeatable: bool) -> None:
         self._take_weights(entry := self._tape.next(), parameters)
         # Otherwise the disturbance would live on in buffers, such as BatchNorm's statistics.
-        if entry:
+        if entry and self._context.rank == 0:
             for name, buffer in _named_buffers(self._forwards.models).items():
                 if name in entry.buffers and entry.buffers[name].shape == buffer.shape:
                     tape.put(entry.buffers[name], buffer)
@@ -445,6 +449,7 @@ class _Replay(_TapeUser):
             self._rate_factor = next(filter(fits, (scale, math.sqrt(scale))), 1)
         if (factor := self._rate_factor or 1) != 1 and fits(factor):
             self._original_rates = [group["lr"] for group in groups]
+            self._record.rate_factor = factor
             for group, rate in pairs:
                 group["lr"] = rate
             self._record.note_adjustment(

@@ -52,6 +52,8 @@ def conclude(pair: RunPair, finding: Finding | None, why_inconclusive: str = "")
     is_unseeded = not any(record.is_seeded for record in pair.distributed.records)
     may_need_one_seed = verdict != "agrees" and is_unseeded and samples.may_have_other_data(pair)
     notes = [*_adjustment_notes(pair, is_unseeded), *pair.notes]
+    if finding and why_inconclusive:
+        notes.append(f"the training could not be compared in full: {why_inconclusive}")
     return Conclusion(comparison, finding, _what_was_compared(pair), notes, may_need_one_seed)
 
 

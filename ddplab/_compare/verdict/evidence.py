@@ -213,7 +213,7 @@ def _trace_the_number(
         found.calls += reversed(since)
         # One line may make several calls, as all_gather_object does. The last one has the data.
         by_line = {call.stack: call for call in found.calls}.values()
-        names = [f"{_call(call)}{words.at_line(call.stack)}" for call in by_line]
+        names = list({f"{_call(call)}{words.at_line(call.stack)}": None for call in by_line})
         found.add(
             f"Before reporting it, the ranks called {words.first_few(names, _MOST_SITES)}. ddplab "
             "could not tell whether the result comes from there."
@@ -232,7 +232,7 @@ def _trace_the_number(
 
 def _describe(source: Source) -> str:
     element, divisor = source.element, source.divisor
-    result = f"the result of {element}" if element.reduction.op else f"the sum of {element}'s parts"
+    result = f"the {'result of' if element.reduction.op else 'sum of the parts from'} {element}"
     if isinstance(divisor, _Element):
         result += f", divided by {divisor.result:.6g}"
     elif divisor != 1:

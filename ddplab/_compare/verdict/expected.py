@@ -48,16 +48,25 @@ def _goes_with_world_size(pair: RunPair, number: Number, other: Number | None) -
 
 def describes_the_layout(pair: RunPair, number: Number, other: Number) -> bool:
     """Whether the two numbers are the same fact about how each run was laid out."""
-    if not number.is_whole:
-        rates = pair.distributed.records[number.rank].rates, pair.reference.rank0.rates
-        both = zip((number, other), rates, strict=True)
-        if all(one.shows(np.array(list(some))).any() for one, some in both):
-            return True
+    if not number.is_whole and _are_learning_rates(pair, number, other):
+        return True
     distributed, reference = _layout(pair.distributed, number.rank), _layout(pair.reference, 0)
     return any(
         number.scalar in values and other.scalar in reference.get(name, ())
         for name, values in distributed.items()
     )
+
+
+def _are_learning_rates(pair: RunPair, number: Number, other: Number) -> bool:
+    """Whether each number is a learning rate of its run, or an average of those rates."""
+    rates = np.array(list(pair.distributed.records[number.rank].rates))
+    reference_rates = np.array(list(pair.reference.rank0.rates))
+    if number.shows(rates).any() and other.shows(reference_rates).any():
+        return True
+    # An average lies among the rates, and the job scales it by the same factor as the rates.
+    factor = pair.reference.rank0.rate_factor
+    is_among = factor != 1 and rates.min() <= number.scalar <= rates.max()
+    return is_among and bool(other.shows(number.scalar / factor))
 
 
 def _layout(run: FinishedRun, rank: int) -> dict[object, set[float]]:

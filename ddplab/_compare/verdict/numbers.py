@@ -36,8 +36,8 @@ _WORDS = -1  # This is the position of a line's words among its numbers.
 # "12:30:05" are not taken for numbers.
 _TOKEN = re.compile(
     r"(?P<clock>\d+(?::\d\d){2}(?:[.,]\d+)?|\d\d:\d\d(?![.\d]))"
-    r"|(?P<number>(?:(?<![\w.])[-+])?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d*)?|\.\d+)"
-    r"(?:e[-+]?\d+)?|(?:nan|inf)\b)"
+    r"|(?P<number>(?:(?<![\w.])[-+])?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.(?![a-df-z])\d*)?"
+    r"|\.\d+)(?:e[-+]?\d+)?|(?:nan|inf)\b)"
     r"|(?P<word>[^\W\d](?:[\w@]|[/.-](?=[^\W\d])|-\d+\b(?![.]\d))*)",
     re.IGNORECASE,
 )

@@ -69,7 +69,7 @@ class ResultCheck:
         # For each kind of probe, these hold the series that it saw, and those that it changed.
         self._seen: dict[Influence, set[object]] = {}
         self._changed: dict[Influence, set[object]] = defaultdict(set)
-        self._is_evaluation_repeatable = True
+        self._is_evaluation_repeatable = self._is_training_repeatable = True
         self._set_aside: dict[str, list[Number]] = {}  # The key is the reason for the report.
         self._agreeing: list[Number] = []
         self.suspects: list[Number] = []
@@ -149,6 +149,7 @@ class ResultCheck:
                     self._changed[influence] |= {number.series, number.series[:2]}
         if influence == "machine":
             self._is_evaluation_repeatable &= self._evaluations.are_repeated_in(run)
+            self._is_training_repeatable &= _has_same_losses(self._pair.distributed, run)
         self._narrow_down()
 
     def allow_for_drift(self, rerun: FinishedRun) -> None:
@@ -215,7 +216,9 @@ class ResultCheck:
         if self._evaluations.is_trial_before(number):
             return "they come from a short trial evaluation before the training"
         if self._depends_on(number, "machine"):
+            # If the model gave other outputs in that probe, then a result has changed too.
             is_sure = self._is_evaluation_repeatable or not follows_evaluation
+            is_sure &= self._is_training_repeatable or not evidence.source_of(pair, number)
             return "they change from run to run, as times do" if is_sure else ""
         if number.key.statement in self._progress and self._has_final_result(number):
             return "they show the progress of an evaluation whose final result agrees"
@@ -334,8 +337,6 @@ class ResultCheck:
     def finding(self) -> Finding | None:
         """The finding about the first wrong result. Raises Inconclusive if any doubt is left."""
         pair = self._pair
-        pair.results_compared = self._names_of_agreeing_results()
-        pair.notes += self._notes()
         if number := self.first_wrong:
             other = self._counterparts[number]
             difference, every = self._difference(number, other), self._on_all_ranks(number)
@@ -345,6 +346,8 @@ class ResultCheck:
             if names := [name for name in wrong if name != str(number)]:
                 finding.evidence.append(f"Also different: {words.first_few(names, 4)}.")
             return finding
+        pair.results_compared = self._names_of_agreeing_results()
+        pair.notes += self._notes()
         if self._selection == Selection() and (missed := self._evaluations.missed_samples()):
             return missed
         if reason := self._why_inconclusive():
@@ -505,6 +508,12 @@ class ResultCheck:
             tolerance = margin = 0  # These are counts.
         is_close = math.isclose(*values, rel_tol=tolerance, abs_tol=margin + 1e-7)
         return "" if is_close or np.isnan(values).all() else f"{number.text}, not {other.text}"
+
+
+def _has_same_losses(run: FinishedRun, rerun: FinishedRun) -> bool:
+    """Whether the training losses were the same, for as long as the rerun lasted."""
+    pairs = zip(run.rank0.losses, rerun.rank0.losses, strict=False)
+    return not any(abs(first - second) > 1e-5 * abs(first) for first, second in pairs)
 
 
 def _advice(number: Number) -> str:
