@@ -1,5 +1,6 @@
 """A printed duration is never a finding, and a job that watches the time hides none."""
 
+import datetime
 import time
 
 import pytest
@@ -12,6 +13,7 @@ from tests.compare.jobs import Job, compare, data
 CLOCKS = {
     "time": lambda: time.time(),
     "perf_counter_ns": lambda: time.perf_counter_ns() / 1e9,
+    "datetime": lambda: datetime.datetime.now().timestamp(),
 }
 
 
@@ -26,6 +28,18 @@ def test_a_duration_that_is_always_zero_on_one_process_is_not_judged(clock):
 
     run, text = compare(Job(epochs=1, after_epoch=wait_for_peers))
     assert run.comparison == "agrees" and "`barrier`" in text, text
+
+
+def test_a_library_keeps_the_real_datetime_class():
+    """Compiled libraries such as pandas build on that class, and crash if it is replaced."""
+
+    def report(model, optimizer):
+        library = compile("import datetime; found = datetime.datetime", torch.__file__, "exec")
+        exec(library, names := {})
+        assert names["found"].__module__ == "datetime"
+
+    run, text = compare(Job(epochs=1, after_epoch=report))
+    assert run.comparison == "agrees", text
 
 
 def test_a_duration_that_is_three_times_as_long_in_the_first_run_is_not_judged(tmp_path):

@@ -12,6 +12,7 @@ import os
 import random
 import sys
 import time
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from ddplab._compare.capture.context import Context
 from ddplab._compare.capture.forwards import Forward, ForwardHooks
 from ddplab._compare.capture.steps import OptimizerHooks
 from ddplab._compare.records import Probe
+from ddplab._record import cpython
 from ddplab._record.patching import patch
 
 _CLOCKS = ("time", "perf_counter", "monotonic", "process_time")
@@ -91,9 +93,12 @@ def _distort_clocks(context: Context, jump_seconds: float) -> None:
     """
     jumps = 0
 
-    def error(seconds_since_start: float, caller: Any) -> float:
+    def is_users(caller: FrameType) -> bool:
+        return context.recorder.sources.is_users(caller.f_code.co_filename)
+
+    def error(seconds_since_start: float, caller: FrameType) -> float:
         nonlocal jumps
-        if not context.recorder.sources.is_users(caller.f_code.co_filename):
+        if not is_users(caller):
             return 0
         jumps += 1
         return (_CLOCK_SPEED - 1) * seconds_since_start + jumps * jump_seconds
@@ -108,7 +113,8 @@ def _distort_clocks(context: Context, jump_seconds: float) -> None:
             start = getattr(time, function)()
             patch(f"time:{function}")(functools.partial(read, start, ticks_per_second))
 
-    # `datetime` reads the clock in C, and its class cannot be patched. So we replace the class.
+    # `datetime` reads the clock in C, and its class cannot be patched. So the user's code gets a
+    # subclass. Libraries must get the real class, since compiled ones such as pandas would crash.
     real, began = datetime.datetime, time.time()
 
     class AnyDatetime(type):
@@ -121,7 +127,7 @@ def _distort_clocks(context: Context, jump_seconds: float) -> None:
             seconds = error(time.time() - began, sys._getframe(1))
             return real.now(tz) + datetime.timedelta(seconds=seconds)
 
-    datetime.datetime = Datetime  # type: ignore[misc]
+    cpython.override_for_callers(datetime, {"datetime": Datetime}, is_users)
     if hasattr(time, "tzset"):
         os.environ["TZ"] = _OTHER_TIME_ZONE
         time.tzset()

@@ -359,8 +359,10 @@ class ResultCheck:
         pair, other = self._pair, self._counterparts.get(number)
         if other is None:
             return "The one-process run reported no such number."
-        if self._depends_on(number, "machine") or number.series not in self._seen["machine"]:
+        if self._depends_on(number, "machine"):
             return "When the ranks ran again, they did not give the same number."
+        if number.series not in self._seen["machine"]:
+            return "When the ranks ran again with other clocks, they did not get to that number."
         is_reduced = self._depends_on(number, self._training_probes(number)[1])
         if self._depends_on(number, "chance") and not is_reduced:
             return "It depends on random numbers that the two runs do not share."

@@ -113,10 +113,13 @@ def _write_error(job: Job, recorder: Recorder, error: BaseException) -> None:
 
 
 def _print_error(error: BaseException, sources: Sources) -> None:
-    """The traceback as Python prints it, without our own frames, and with cells by name."""
+    """The traceback as Python prints it, without our own frames, and with cells by name.
+
+    We do not call `print`, because many scripts replace it to silence all ranks but rank 0.
+    """
     if isinstance(error, SystemExit):
         if not isinstance(error.code, int):
-            print(error.code, file=sys.stderr)
+            sys.stderr.write(f"{error.code}\n")
         return
     report = traceback.TracebackException.from_exception(error)
     chained: traceback.TracebackException | None = report
@@ -126,7 +129,7 @@ def _print_error(error: BaseException, sources: Sources) -> None:
             frame.filename = sources.names.get(frame.filename, frame.filename)
         chained.stack[:] = frames
         chained = chained.__cause__ or chained.__context__
-    print("".join(report.format()), end="", file=sys.stderr)
+    sys.stderr.write("".join(report.format()))
 
 
 if TYPE_CHECKING:
