@@ -21,7 +21,7 @@ test-slow: .venv/dev.installed
 	$(PYTEST) -m "slow and not exhaustive"
 
 test-all: lint
-	$(PYTEST) -m ""
+	$(PYTEST) -m "" --no-loadscope-reorder
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

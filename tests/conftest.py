@@ -32,6 +32,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
         if item.path.parent.name == "solutions":
             item.add_marker(pytest.mark.exhaustive)
+    # The installation tests take longest. If they ran last, the other workers would sit idle.
+    items.sort(key=lambda item: item.path.name != "test_install.py")
 
 
 def pytest_runtest_setup(item):

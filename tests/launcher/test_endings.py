@@ -1,5 +1,6 @@
 """How a launch reports its ending, and its limits of time and size."""
 
+import builtins
 import os
 import threading
 import time
@@ -26,6 +27,14 @@ def test_a_failure_raises_with_the_run_and_the_line(launch):
     assert 'raise KeyError("cat")' in run.outputs[1] and "_launcher" not in run.outputs[1]
     with pytest.raises(ddplab.RunError):
         _ = run.results
+
+
+def test_a_traceback_is_shown_although_the_script_has_silenced_print():
+    def program(rank):
+        builtins.print = lambda *args, **kwargs: None
+        raise KeyError("cat")
+
+    assert "Traceback" in ddplab.launch(program, 1, check=False).outputs[0]
 
 
 def test_a_finding_on_an_ok_run_is_shown_unless_ignored(launch, capsys):
