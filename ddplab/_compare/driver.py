@@ -6,7 +6,7 @@ made only if there is such a difference. Most of them end after a few steps.
     1. The job on N ranks
     2. The job on one process
     3. One process again, to line it up better: with smaller batches, with the ranks' own batches,
-       or with the ranks' random numbers in another order
+       with the ranks' random numbers in another order, or with the ranks' learning rates
     4. One process again, to find the cause of a step that differs: with its clock moved on, with
        rank 0's buffers, or with the job's own batch size
     5. The probes: N ranks again, to see what the reported numbers depend on
@@ -27,7 +27,15 @@ from typing import NamedTuple
 from ddplab._compare import verdict
 from ddplab._compare.plugin import ComparisonPlugin
 from ddplab._compare.records import Alignment, Influence, RankRecord, Rerun, RunConfig
-from ddplab._compare.verdict import Conclusion, batches, messages, randomness, samples, training
+from ddplab._compare.verdict import (
+    Conclusion,
+    batches,
+    messages,
+    randomness,
+    samples,
+    schedules,
+    training,
+)
 from ddplab._compare.verdict.results import ResultCheck, Selection
 from ddplab._compare.verdict.runs import FinishedRun, Inconclusive, RunPair
 from ddplab._display import notebook
@@ -149,7 +157,18 @@ class _Driver:
                 pair = max(pair, attempt(better), key=training.how_well_lined_up)
             if training.first_large_gap(pair) is None:
                 break
+        if schedules.may_go_by_samples(pair):
+            with contextlib.suppress(Inconclusive):
+                if schedules.goes_by_samples(pair, self._run_as_written(pair)):
+                    pair = attempt(replace(pair.alignment, takes_schedule=True))
         return pair
+
+    def _run_as_written(self, pair: RunPair) -> RankRecord:
+        """One process with the job's own batch size, which takes more steps for as many samples."""
+        steps = self._options.steps and round(
+            self._options.steps * pair.reference.rank0.batch_scale
+        )
+        return self._run_one_process(Alignment(replays_steps=False), steps=steps).rank0
 
     def _check_training(self, pair: RunPair) -> Finding | None:
         """Run 4, if a step differs and its cause is not plain."""
@@ -160,10 +179,9 @@ class _Driver:
             # If the gradient is right with rank 0's buffers, the buffers were the cause.
             rerun = self._run_with_buffers(pair, stop_after=found.index)
             return training.blame_buffers_or_gradient(pair, found, rerun)
-        if found is None and not self._options.steps and training.may_outlast_the_job(pair):
+        if found is None and not self._options.steps and schedules.may_outlast_the_job(pair):
             with contextlib.suppress(Inconclusive):
-                as_written = self._run_one_process(Alignment(replays_steps=False))
-                return training.check_schedule(pair, as_written.rank0)
+                return schedules.check_schedule(pair, self._run_as_written(pair))
         return found
 
     def _test_samples(self, pair: RunPair, index: int) -> Finding:
@@ -255,11 +273,15 @@ class _Driver:
         conclusion.notes.insert(0, _ONE_SEED)
         return None if conclusion.comparison.verdict == "inconclusive" else conclusion
 
-    def _run_one_process(self, alignment: Alignment, rerun: Rerun | None = None) -> FinishedRun:
+    def _run_one_process(
+        self, alignment: Alignment, rerun: Rerun | None = None, steps: int | None = None
+    ) -> FinishedRun:
         """Replay the tape on one process. Raises Inconclusive if the job does not finish."""
         name = f"reference{self._runs_started}"
         config = replace(self._config, run_name=name, alignment=alignment, rerun=rerun or Rerun())
-        options = replace(self._options, world_size=1, faults=(), link=None)
+        options = replace(
+            self._options, world_size=1, faults=(), link=None, steps=steps or self._options.steps
+        )
         again = " again, to test a difference" if self._has_run_one_process else ""
         self._has_run_one_process = True
         return _read_records(self._start(options, config, f"Running one process{again}."), config)

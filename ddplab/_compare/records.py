@@ -103,6 +103,8 @@ class Alignment:
     is_interleaved: bool = False
     # After each step, the model's buffers are overwritten with rank 0's buffers from the tape.
     copies_buffers: bool = False
+    # The optimizers get the ranks' settings, such as the learning rate, in every step.
+    takes_schedule: bool = False
     replays_steps: bool = True  # Without this, the job runs on one process just as it is written.
 
 

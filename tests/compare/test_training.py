@@ -93,6 +93,10 @@ CORRECT = {
         Job(optimizer=lambda parameters: torch.optim.SGD(parameters, 0.01 * world())),
         "learning rate, which is 3 times",
     ),
+    "a schedule that is sized by the global batch": (
+        Job(optimizer=scheduled(lambda: 2 * 48 // (4 * world()))),
+        "the ranks' learning rate schedule",
+    ),
     "a schedule that is longer than the job on purpose": (Job(optimizer=scheduled(lambda: 99)), ""),
     "FSDP": (Job(wrap=jobs.fully_sharded, before_step=clip(lambda: 0.1)), "starting weights"),
     "ZeRO": (Job(optimizer=zero), ""),
@@ -195,6 +199,10 @@ FAULTY = {
     "a rate that drifts to the linear scaling": (
         Job(after_epoch=lambda _, optimizer: optimizer.param_groups[0].update(lr=0.005 * world())),
         *("update", 7, "`lr` is 0.01 on 2 ranks, and 0.005"),
+    ),
+    "a schedule that is divided by the world size twice": (
+        Job(optimizer=scheduled(lambda: 2 * 48 // 4 // world() ** 2)),
+        *("update", 2, "`lr` is"),
     ),
     "a schedule that is sized by the dataset": (
         Job(optimizer=scheduled(lambda: 2 * 48 // 4)),

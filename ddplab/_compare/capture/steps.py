@@ -338,7 +338,8 @@ class _Replay(_TapeUser):
         # Between `before_update` and `after_update`, this holds the step's entry on the tape, the
         # differences so far, the parameters' names, and their values before the update.
         self._step: tuple[tape.Entry, StepDifference, list[str], list[tape.Array]] | None = None
-        self._original_rates: list[Any] = []
+        # If we change an optimizer's settings for one update, these are each group's own settings.
+        self._original_groups: list[dict[str, Any]] = []
         # The first step with a learning rate decides by which factor the job scales its rate.
         self._rate_factor: float | None = None
         self._steps_with_ratios = 0
@@ -390,7 +391,10 @@ class _Replay(_TapeUser):
         self._steps_with_ratios += is_off
         if not is_off or self._steps_with_ratios > _MAX_STEPS_WITH_RATIOS:
             difference.ratios = {}
-        self._allow_for_a_scaled_rate(optimizer, entry.settings)
+        if self._context.config.alignment.takes_schedule:
+            self._take_settings(optimizer, entry.settings)
+        else:
+            self._allow_for_a_scaled_rate(optimizer, entry.settings)
         for name, value in tape.settings(optimizer).items():
             if not math.isclose(entry.settings.get(name, value), value, rel_tol=1e-6):
                 difference.settings[name] = entry.settings[name], value
@@ -401,9 +405,9 @@ class _Replay(_TapeUser):
     def after_update(
         self, optimizer: Any, parameters: list[Any], is_repeatable: bool
     ) -> StepDifference | None:
-        for group, rate in zip(optimizer.param_groups, self._original_rates, strict=False):
-            group["lr"] = rate
-        self._original_rates = []
+        for group, original in zip(optimizer.param_groups, self._original_groups, strict=False):
+            group.update(original)
+        self._original_groups = []
         if self._step is None:
             self._after_untaped_step(parameters)
             return None
@@ -426,6 +430,12 @@ class _Replay(_TapeUser):
     def finish(self) -> None:
         self._tape.close()
 
+    def _take_settings(self, optimizer: Any, settings: tape.Settings) -> None:
+        names = *tape.SETTINGS, "betas"
+        groups = optimizer.param_groups
+        self._original_groups = [{n: group[n] for n in names if n in group} for group in groups]
+        tape.put_settings(settings, optimizer)
+
     def _allow_for_a_scaled_rate(self, optimizer: Any, settings: tape.Settings) -> None:
         """Use the ranks' learning rate for this step, if the job scales its rate with the batch.
 
@@ -437,10 +447,10 @@ class _Replay(_TapeUser):
         that factor later, come from schedules that have drifted apart.
         """
         scale, groups = self._record.batch_scale, optimizer.param_groups
-        rates = [rate for name, rate in settings.items() if name.startswith("lr")]
-        if len(rates) != len(groups) or not any(rates):
+        rates = {name: rate for name, rate in settings.items() if name.startswith("lr")}
+        if len(rates) != len(groups) or not any(rates.values()):
             return
-        pairs = list(zip(groups, rates, strict=True))
+        pairs = list(zip(groups, rates.values(), strict=True))
 
         def fits(factor: float) -> bool:
             return all(math.isclose(factor * g["lr"], rate, rel_tol=1e-6) for g, rate in pairs)
@@ -448,10 +458,8 @@ class _Replay(_TapeUser):
         if self._rate_factor is None:
             self._rate_factor = next(filter(fits, (scale, math.sqrt(scale))), 1)
         if (factor := self._rate_factor or 1) != 1 and fits(factor):
-            self._original_rates = [group["lr"] for group in groups]
+            self._take_settings(optimizer, rates)
             self._record.rate_factor = factor
-            for group, rate in pairs:
-                group["lr"] = rate
             self._record.note_adjustment(
                 f"gave the one-process run the ranks' learning rate, which is {factor:.3g} "
                 "times the rate that the script chose for one process"

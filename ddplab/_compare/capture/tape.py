@@ -12,7 +12,7 @@ Values are stored as NumPy arrays. The first few functions convert between those
 import contextlib
 import math
 import pickle
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ from ddplab._compare.records import RunConfig
 
 Array = Any  # This stands for a NumPy array.
 Settings = dict[str, float]
+SETTINGS = ("lr", "momentum", "weight_decay", "eps")
 # The disk space is divided among the steps and the two stores.
 SHARE_OF_THE_STEPS, SHARE_OF_A_STORE = 0.7, 0.15
 
@@ -113,16 +114,26 @@ def can_be_taped(parameter: Any) -> bool:
 def settings(optimizer: Any) -> Settings:
     """The optimizer's learning rate and similar settings, under the names that a finding shows."""
     found: Settings = {}
-    for number, group in enumerate(optimizer.param_groups):
-        where = f" of group {number}" if len(optimizer.param_groups) > 1 else ""
+    for group, where in _groups(optimizer):
         for name, value in group.items():
             if name == "betas":
                 found |= {f"betas[{n}]{where}": float(beta) for n, beta in enumerate(value)}
-            elif name in ("lr", "momentum", "weight_decay", "eps") and isinstance(
-                value, int | float | torch.Tensor
-            ):
+            elif name in SETTINGS and isinstance(value, int | float | torch.Tensor):
                 found[name + where] = float(value)
     return found
+
+
+def put_settings(values: Settings, optimizer: Any) -> None:
+    """The reverse of `settings`. A setting that is not in `values` stays as it is."""
+    for group, where in _groups(optimizer):
+        group.update({name: values[name + where] for name in SETTINGS if name + where in values})
+        if betas := [values[key] for n in range(4) if (key := f"betas[{n}]{where}") in values]:
+            group["betas"] = tuple(betas)
+
+
+def _groups(optimizer: Any) -> Iterator[tuple[dict[str, Any], str]]:
+    for number, group in enumerate(optimizer.param_groups):
+        yield group, f" of group {number}" if len(optimizer.param_groups) > 1 else ""
 
 
 def path(config: RunConfig, rank: int, content: int | str = "steps") -> Path:

@@ -8,6 +8,7 @@ these modules between them:
     training.py    finds the first optimizer step that differs, and the reason
     samples.py     decides what it means if the two runs trained on different samples
     randomness.py  decides whether random numbers can explain a step that differs
+    schedules.py   checks a learning rate schedule against the job as it is written
     messages.py    the text of the findings about training
     numbers.py     finds the numbers in the job's outputs, and matches them between two runs
     evaluations.py what the runs evaluated, and whether the ranks missed or repeated samples
@@ -84,6 +85,11 @@ def _adjustment_notes(pair: RunPair, is_unseeded: bool) -> list[str]:
         made.insert(0, "gave the one-process run rank 0's seed, since the job sets none")
     if any(step.randomness.was_replayed for step in pair.reference.rank0.steps):
         made.append("gave the one-process run the random numbers that the ranks drew in training")
+    if pair.alignment.takes_schedule:
+        made.append(
+            "gave the one-process run the ranks' learning rate schedule, which matches the "
+            "schedule of one process after the same number of samples"
+        )
     if pair.alignment.copies_buffers:
         made.append("gave the one-process run rank 0's buffers after each step")
     return [f"to make the runs comparable, ddplab {'; '.join(made)}."] if made else []

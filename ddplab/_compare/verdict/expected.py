@@ -63,10 +63,13 @@ def _are_learning_rates(pair: RunPair, number: Number, other: Number) -> bool:
     reference_rates = np.array(list(pair.reference.rank0.rates))
     if number.shows(rates).any() and other.shows(reference_rates).any():
         return True
-    # An average lies among the rates, and the job scales it by the same factor as the rates.
+    # An average lies among the rates. If the job scales its rates, the average is scaled too.
     factor = pair.reference.rank0.rate_factor
-    is_among = factor != 1 and rates.min() <= number.scalar <= rates.max()
-    return is_among and bool(other.shows(number.scalar / factor))
+    if not (rates.size and rates.min() <= number.scalar <= rates.max()):
+        return False
+    if pair.alignment.takes_schedule:
+        return bool(reference_rates.min() <= other.scalar <= reference_rates.max())
+    return factor != 1 and bool(other.shows(number.scalar / factor))
 
 
 def _layout(run: FinishedRun, rank: int) -> dict[object, set[float]]:

@@ -447,6 +447,9 @@ class ResultCheck:
                 return self._is_evaluated(number)
             if self._selection.metrics or self._is_evaluated(number):
                 return True
+            # The noise in the evaluation left this number as it was, so it may be a mere setting.
+            if number.text and number.series in self._seen.get("evaluation", ()):
+                return not number.is_whole and bool(evidence.source_of(self._pair, number))
             if number.is_whole:
                 return has_no_model and bool(evidence.source_of(self._pair, number))
             if expected.describes_the_layout(self._pair, number, self._counterparts[number]):

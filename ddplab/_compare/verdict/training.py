@@ -94,43 +94,6 @@ def first_differing_buffers(pair: RunPair, steps: int) -> DifferingBuffers | Non
     return None
 
 
-def may_outlast_the_job(pair: RunPair) -> bool:
-    """Whether the learning rate is still falling, step by step, when the job ends.
-
-    A schedule with `len(dataset) // batch_size` steps in an epoch ignores the world size. With its
-    enlarged batch, the reference run takes as few steps as the ranks, and so copies that mistake.
-    Only a run with the job's own batch size can show that the schedule was meant to end.
-    """
-    rates = _rates(pair.distributed.rank0)
-    is_falling = len(rates) > 2 and rates[-3] > rates[-2] > rates[-1]
-    return is_falling and not _has_ended(rates) and pair.reference.rank0.batch_scale > 1
-
-
-def check_schedule(pair: RunPair, as_written: RankRecord) -> Finding | None:
-    rates, own = _rates(pair.distributed.rank0), _rates(as_written)
-    if len(own) <= len(rates) or not _has_ended(own):
-        return None
-    # The rates may be scaled with the world size, so we compare the shapes of the schedules.
-    factor = rates[-1] / own[len(rates) - 1] if own[len(rates) - 1] else math.nan
-    pairs = zip(rates, own, strict=False)
-    is_same = all(math.isclose(a, factor * b, rel_tol=1e-6) for a, b in pairs)
-    return messages.schedule(pair, as_written) if is_same else None
-
-
-def _rates(record: RankRecord) -> list[float]:
-    return list({step.number: step.rate for step in record.steps}.values())
-
-
-def _has_ended(rates: list[float]) -> bool:
-    """Whether a falling schedule is within two steps of its end.
-
-    A linear schedule is then about to reach zero. A cosine levels off: its last drop is a third or
-    three fifths of the drop before, whereas an exponential decay's drops shrink only slowly.
-    """
-    before, last = rates[-3] - rates[-2], rates[-2] - rates[-1]
-    return before > 0 and (rates[-1] <= 2.01 * last or last <= 0.72 * before)
-
-
 def first_large_gap(pair: RunPair) -> int | None:
     """The index of the first step whose gradients differ, unless an uneven batch explains that."""
     steps, points = pair.reference.rank0.steps, _points(pair, pair.reference.rank0)
