@@ -187,6 +187,8 @@ class Randomness:
     # In a reference run, a batch came from a DataLoader that makes random samples, and was not
     # replaced with the ranks' batches.
     has_random_batch: bool = False
+    # In a reference run, the lines at which the ranks drew equal numbers for different samples.
+    repeated_on_ranks: set[Stack] = field(default_factory=set)
 
 
 @dataclass

@@ -7,6 +7,7 @@ import os
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -67,6 +68,7 @@ REPORTS = {
     "CSV": to_csv,
     "a log file": to_a_log_file,
     "a progress bar": to_a_progress_bar,
+    "NumPy's savetxt": lambda score: np.savetxt("out.csv", [score], header="score", comments=""),
     "a checkpoint": lambda score: torch.save({"model": {}, "score": score}, "best.pt"),
     "before a rate's unit": lambda score: print(f"score {score:.4f} tok/s {time.time() % 1}"),
     "a whole percentage": lambda score: print(f"score: {score * 1000:.0f}%"),

@@ -110,6 +110,17 @@ def test_a_correct_job_with_randomness_agrees_in_every_step(name):
     assert run.comparison == "agrees" and re.search(r"updates of \d+ steps", run.checked), text
 
 
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_the_headline_says_if_the_ranks_draw_the_same_noise(is_shared):
+    def loader():
+        torch.manual_seed(0 if is_shared else dist.get_rank())
+        return jobs.sharded(jobs.data())
+
+    run, text = compare(Job(loss=diffusion, loader=loader, epochs=1))
+    assert run.comparison == "agrees", text
+    assert ("draw the same random numbers" in run.checked) == is_shared, text
+
+
 def weighted_by_own_count(model, x, y):
     losses = F.cross_entropy(model(x + torch.randn_like(x)), y, reduction="none")
     return (losses * (y > 0)).sum() / (y > 0).sum().clamp(1)

@@ -163,10 +163,13 @@ class DrawHooks:
         ranks = range(len(self._saved))
         parts = [part for rank in ranks if (part := saved(rank, self._micro_batch)) is not None]
         values = None
-        if parts and all(part.shape == own.shape and (part == parts[0]).all() for part in parts):
+        are_equal = all(np.array_equal(part, parts[0]) for part in parts)
+        if parts and are_equal and parts[0].shape == own.shape:
             values = parts[0]  # The ranks drew the same numbers, as for a global batch.
         elif parts and not is_permutation:  # Two permutations of 4 are no permutation of 8.
             values = _joined(parts, own, self._config.alignment.is_interleaved)
+            if are_equal and values is not None:
+                self._randomness.repeated_on_ranks.add(site)
         if values is None:
             # The reference run may go through the ranks' batches one after the other.
             micro_batch, rank = divmod(self._micro_batch, len(ranks))

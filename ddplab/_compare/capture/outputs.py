@@ -106,6 +106,7 @@ class OutputHooks(Observer):
             vars(file)["write"] = functools.partial(self._print, _Stream(""), file.write)
         patch("builtins:open", "io:open")(self._open)
         patch("torch:save")(self._save)
+        patch("numpy:savetxt")(_savetxt)
         sys.addaudithook(self._notice_a_display)
         for target, how in _LOGGERS.items():
             self._patch_once_imported(target, functools.partial(self._log, *how))
@@ -306,6 +307,14 @@ class OutputHooks(Observer):
         record = self._record
         counts = record.step_calls, record.forwards, len(record.losses), len(record.reductions)
         return Output(text, destination, self._context.here(), *counts, cells)
+
+
+def _savetxt(original: Any, fname: Any, *args: Any, **kwargs: Any) -> Any:
+    """NumPy holds on to the real `open`, so we open the file for it, unless it is to compress."""
+    if not isinstance(fname, str | os.PathLike) or str(fname).endswith((".gz", ".bz2", ".xz")):
+        return original(fname, *args, **kwargs)
+    with open(fname, "w", encoding=kwargs.get("encoding")) as file:
+        return original(file, *args, **kwargs)
 
 
 def _named_numbers(value: Any, name: str) -> Iterator[tuple[str, str]]:

@@ -12,6 +12,7 @@ draws. That does not always work, so a step with randomness is in one of three s
 """
 
 import math
+from collections import Counter
 
 from ddplab._compare.records import RankRecord, StepRecord
 from ddplab._compare.verdict import samples
@@ -73,6 +74,25 @@ def note(pair: RunPair, indices: list[int]) -> str:
         f"{steps[indices[0]].number:,}. Those steps use random numbers{where} that ddplab cannot "
         "repeat on one process. That happens with mixup, and with NumPy's or Python's generator "
         "outside a DataLoader. To compare those gradients too, switch that randomness off."
+    )
+
+
+def repeated_draws(pair: RunPair) -> str:
+    """Say where the ranks drew equal numbers for different samples, or return "".
+
+    One process would not do that by itself, so our replay hides a real difference. A small mask can
+    be equal by chance, so a line counts only if its draws were equal in nearly every step.
+    """
+    steps = [step for step in pair.reference.rank0.steps if step.randomness.was_replayed]
+    counts = Counter(site for step in steps for site in step.randomness.repeated_on_ranks)
+    sites = sorted((site for site, n in counts.items() if n >= max(0.9 * len(steps), 2)), key=str)
+    if not sites:
+        return ""
+    return (
+        f"the ranks drew the same random numbers for different samples{words.at_line(sites[0])}, "
+        "which one process would not do. The gradients were compared with those repeated numbers "
+        "in both runs. That makes a batch less varied, but is often harmless. To avoid it, give "
+        "each rank its own seed once the model and the data are set up."
     )
 
 
