@@ -459,6 +459,17 @@ class Stopped(_Event):
     steps: int
 
 
+class Prompt(_Event):
+    """The rank has stopped in a debugger, and waits for a command. It is never saved."""
+
+    number: int  # This counts the rank's prompts, from 1.
+    text: str  # The debugger has printed this. Its last line is the prompt itself.
+
+
+# A rank raises BdbQuit with this message if no user is there to type a command.
+NOBODY_ANSWERED = "nobody could answer the debugger's prompt"
+
+
 class OnSimulatedGpus(_Event, tag="pretended"):
     """The rank runs on simulated GPUs."""
 
@@ -483,7 +494,7 @@ Fact = (
 Event = (
     (Header | Started | Group | Closed | Did | Threads | Raised | Finished)
     | (Define | Begin | Wait | Done | Claimed | Refused)
-    | (Source | Code | Stretch | Ran)
+    | (Source | Code | Stretch | Ran | Prompt)
     | Fact
 )
 

@@ -180,6 +180,7 @@ class Trace:
         self.is_recording = False
         self.faults: tuple[Fault, ...] = ()  # the faults that the user asked to inject
         self.link: Link | None = None
+        self.prompts: dict[int, ev.Prompt] = {}  # These ranks wait in a debugger for a command.
         self._ids: dict[Call, int] = {}
         self._defined: list[dict[int, tuple[int, Call, list[Ints]]]] = [{} for _ in self.ranks]
 
@@ -299,6 +300,8 @@ class Trace:
                 state.did.append(ACTIVITIES.index(what) + optimizer)
                 state.did_after.append(calls)
                 state.busy[what] = state.busy.get(what, 0.0) + seconds
+            case ev.Prompt():
+                self.prompts[rank] = event
             case ev.Closed(group):
                 state.closed.add(group)
             case ev.Source(file, lines):
