@@ -60,8 +60,10 @@ class ValueNames(Observer):
         for frame, variables in zip(frames, self._variables[site.number], strict=False):
             if not variables:
                 continue
-            for variable, text in cpython.variables(frame, variables).items():
-                if type(text) is str and len(text) <= _LONGEST:
+            for variable, value in cpython.variables(frame, variables).items():
+                # `str.__str__` makes a plain copy, without running any code of a subclass.
+                text = str.__str__(value) if issubclass(type(value), str) else None
+                if text is not None and len(text) <= _LONGEST:
                     values.setdefault(f"{frame.f_code.co_name}:{variable}", self._encode(text))
         return values
 
