@@ -111,14 +111,14 @@ def test_a_correct_job_with_randomness_agrees_in_every_step(name):
 
 
 @pytest.mark.parametrize("is_shared", [True, False])
-def test_the_headline_says_if_the_ranks_draw_the_same_noise(is_shared):
+def test_ranks_that_draw_the_same_noise_are_not_said_to_agree(is_shared):
     def loader():
         torch.manual_seed(0 if is_shared else dist.get_rank())
         return jobs.sharded(jobs.data())
 
     run, text = compare(Job(loss=diffusion, loader=loader, epochs=1))
-    assert run.comparison == "agrees", text
-    assert ("draw the same random numbers" in run.checked) == is_shared, text
+    assert run.comparison == ("inconclusive" if is_shared else "agrees"), text
+    assert ("drew the same random numbers" in text) == is_shared, text
 
 
 def weighted_by_own_count(model, x, y):

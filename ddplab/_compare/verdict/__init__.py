@@ -44,6 +44,7 @@ def inconclusive(reason: str) -> Conclusion:
 
 def conclude(pair: RunPair, finding: Finding | None, why_inconclusive: str = "") -> Conclusion:
     """Sum up the checks. The runs agree only if some step or result was really compared."""
+    why_inconclusive = why_inconclusive or randomness.repeated_draws(pair)
     reason = "" if finding else why_inconclusive
     if not (finding or reason or pair.steps_compared or pair.results_compared):
         reason = _why_nothing_was_compared(pair)
@@ -53,13 +54,9 @@ def conclude(pair: RunPair, finding: Finding | None, why_inconclusive: str = "")
     is_unseeded = not any(record.is_seeded for record in pair.distributed.records)
     may_need_one_seed = verdict != "agrees" and is_unseeded and samples.may_have_other_data(pair)
     notes = [*_adjustment_notes(pair, is_unseeded), *pair.notes]
-    checked = _what_was_compared(pair)
-    if repeated := randomness.repeated_draws(pair):
-        notes.insert(0, repeated)
-        checked += checked and ". But the ranks all draw the same random numbers: see the note"
     if finding and why_inconclusive:
         notes.append(f"the training could not be compared in full: {why_inconclusive}")
-    return Conclusion(comparison, finding, checked, notes, may_need_one_seed)
+    return Conclusion(comparison, finding, _what_was_compared(pair), notes, may_need_one_seed)
 
 
 def _why_nothing_was_compared(pair: RunPair) -> str:

@@ -80,8 +80,9 @@ def note(pair: RunPair, indices: list[int]) -> str:
 def repeated_draws(pair: RunPair) -> str:
     """Say where the ranks drew equal numbers for different samples, or return "".
 
-    One process would not do that by itself, so our replay hides a real difference. A small mask can
-    be equal by chance, so a line counts only if its draws were equal in nearly every step.
+    One process would not do that by itself, so our replay hides a real difference, and we must not
+    say that the runs agree. A small mask can be equal by chance, so a line counts only if its draws
+    were equal in nearly every step.
     """
     steps = [step for step in pair.reference.rank0.steps if step.randomness.was_replayed]
     counts = Counter(site for step in steps for site in step.randomness.repeated_on_ranks)
@@ -90,9 +91,10 @@ def repeated_draws(pair: RunPair) -> str:
         return ""
     return (
         f"the ranks drew the same random numbers for different samples{words.at_line(sites[0])}, "
-        "which one process would not do. The gradients were compared with those repeated numbers "
-        "in both runs. That makes a batch less varied, but is often harmless. To avoid it, give "
-        "each rank its own seed once the model and the data are set up."
+        "which one process would not do. ddplab could compare the gradients only by repeating "
+        "those numbers on one process too. Repeated noise is often harmless, but it makes a batch "
+        "less varied. Give each rank its own seed once the model and the data are set up, and "
+        "compare again."
     )
 
 
