@@ -128,6 +128,8 @@ class _Driver:
                 return verdict.conclude(pair, finding)
         except Inconclusive as reason:
             doubt, pair.has_trained_differently = str(reason), True
+            if any(record.has_run_out_of_space for record in pair.distributed.records):
+                doubt = training.why_cut_short(pair) or doubt  # The ranks' samples were not saved.
         # The reference run had the ranks' weights in any case, so we can still judge the results.
         if doubt and not (pair.pins_weights and pair.takes_as_many_steps):
             return verdict.conclude(pair, None, doubt)
