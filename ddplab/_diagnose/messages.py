@@ -310,18 +310,15 @@ def _fix_for_call(call: Call, what: str, pattern: Pattern) -> str:
 
 def _fix_for_library(cause: Cause, call: Call) -> str:
     """The fix when all ranks ran the same line, but a library communicated on only some of them."""
-    if call.framework and cause.kind == "only-some-ranks":
-        return ""  # We have not seen why the framework made this call. The evidence may show it.
-    if call.is_in_backward:
+    if call.is_in_backward and not call.framework:
         return (
             "make the loss depend on the same parameters on every rank, and call backward() on "
             "every rank. If a rank has nothing to learn from in its batch, use `output.sum() * "
             "0` as its loss."
         )
-    return (
-        f"what {called_name(call)} sends depends on each rank's own data or state. Give all ranks "
-        "the same number of batches or items, and take the same branches on all ranks."
-    )
+    if cause.kind == "uneven-steps":
+        return f"make every rank reach this {call.op} equally often."
+    return ""  # We have not seen why the library made this call. The evidence may show it.
 
 
 def _fix_for_send_or_recv(call: Call, is_uneven: bool) -> str:

@@ -46,7 +46,7 @@ def whole_stack(trace: Trace, rank: int, call: Call) -> tuple[Frame, ...]:
     for stack in trace.ranks[rank].all(WholeStack) if call.framework else ():
         if stack.checksum == call.framework:
             return stack.frames
-    return call.stack[::-1]
+    return tuple(Frame("", frame.line, frame.function) for frame in reversed(call.stack))
 
 
 def stacks_apart(trace: Trace, calls: dict[int, int]) -> list[str]:
@@ -58,6 +58,8 @@ def stacks_apart(trace: Trace, calls: dict[int, int]) -> list[str]:
     levels = zip(*sides, strict=False)
     depth = len(list(itertools.takewhile(lambda frames: len(set(frames)) == 1, levels)))
     found = []
+    # If the stacks first differ only in a line number, they still share that function.
+    depth += len({stack[depth].function if depth < len(stack) else "" for stack in sides}) == 1
     if depth:
         found.append(
             f"The ranks' stacks are the same down to `{_named(next(iter(sides))[:depth])[-1]}`."
@@ -78,9 +80,9 @@ def stacks_apart(trace: Trace, calls: dict[int, int]) -> list[str]:
 
 
 def _named(frames: Sequence[Frame]) -> list[str]:
-    """The frames' functions. Decorators' wrappers and torch's plumbing would only be noise."""
-    names = [frame.function for frame in frames]
-    return list(dict.fromkeys(n for n in names if "<locals>" not in n and n != "<lambda>")) or names
+    """The frames' functions. A library's inner functions are left out, as mere decorators."""
+    chosen = [f for f in frames if not (f.file and "<locals>" in f.function)] or frames
+    return list(dict.fromkeys(frame.function.rpartition("<locals>.")[2] for frame in chosen))
 
 
 # Lines that only some ranks ran

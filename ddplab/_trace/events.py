@@ -262,6 +262,7 @@ class BeforeStep(Struct, frozen=True, array_like=True):
     optimizer_state: int | None = None
     loss_scale: int | None = None  # a checksum of the scale of the GradScaler that took the step
     is_synced: bool = True  # The last forward pass was outside no_sync().
+    unused: str = ""  # the name of a parameter that has no gradient, if there is one
     loaded_at: Stack = ()  # The model's load_state_dict() has been called here since the last step.
 
 

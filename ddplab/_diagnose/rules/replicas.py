@@ -215,12 +215,18 @@ def _why_not_averaged(step: Step, knows_its_forwards: bool) -> tuple[str, str]:
             "mean to skip the averaging, as in local SGD, hide this finding with `--ignore "
             "replicas-diverged`.",
         )
+    why = "No gradient was averaged in that step, because backward() made no all_reduce."
+    if name := step.before.unused:
+        return (
+            f"{why} `{name}` got no gradient, and DDP waits for all gradients before it averages.",
+            "make the loss depend on all parameters, or pass `find_unused_parameters=True` to DDP.",
+        )
+    if step.before.gradients is None:  # The recording is older than that check.
+        return why, ""
     return (
-        "No gradient was averaged in that step, because backward() made no all_reduce. That "
-        "happens if the loss does not use some parameter. It also happens if you convert or move "
-        "a model after wrapping it, which removes DDP's hooks.",
-        "check that the loss depends on all parameters. If you need to convert or move the "
-        "model, do that to a copy, or wrap the model in DDP again afterwards.",
+        f"{why} Every parameter has a gradient, so DDP's hooks did not run. Converting or moving "
+        "a model after it was wrapped removes those hooks.",
+        "",
     )
 
 

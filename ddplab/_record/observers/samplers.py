@@ -138,18 +138,27 @@ def _sums_no_data(frame: FrameType | None, recorder: Recorder) -> bool:
     call = next((node for node in reversed(path) if isinstance(node, ast.Call)), None)
     if not (frame and call and call.args):
         return False
+    statements = [part for node in ast.walk(path[0]) for part in _separate_assignments(node)]
     seen, waiting = set(), _data_names(call.args[0])
     while waiting:
         seen.add(name := waiting.pop())
         if name == "float" or isinstance(frame.f_globals.get(name), ModuleType):
             continue
-        writes = [node for node in ast.walk(path[0]) if _may_write(node, name)]
+        writes = [node for node in statements if _may_write(node, name)]
         if not any(isinstance(node, ast.Assign) for node in writes):
             return False
         if not all(isinstance(node, ast.Assign | ast.AugAssign | ast.Expr) for node in writes):
             return False
         waiting |= set().union(*map(_data_names, writes)) - seen
     return True
+
+
+def _separate_assignments(node: ast.AST) -> list[ast.AST]:
+    """Turn `start, total = time.time(), 0` into two statements."""
+    match node:
+        case ast.Assign(targets=[ast.Tuple(elts=names)], value=ast.Tuple(elts=values)):
+            return [ast.Assign([name], value) for name, value in zip(names, values, strict=False)]
+    return [node]
 
 
 def _may_write(node: ast.AST, name: str) -> bool:

@@ -171,12 +171,14 @@ class Replicas(Observer):
     def on_before_step(self, optimizer: Any) -> None:
         for model, replica in self._trained_by(optimizer):
             if replica.is_due and not checksums.is_capturing():
-                parameters = _synced_parameters(model).values()
+                named = _synced_parameters(model)
+                parameters = named.values()
                 replica.before = replace(
                     replica.before,
                     weights=checksums.of_many(parameters),
                     gradients=checksums.of_many(parameter.grad for parameter in parameters),
                     optimizer_state=checksums.of_many(checksums.leaves(optimizer.state)),
+                    unused=next((name for name, p in named.items() if p.grad is None), ""),
                 )
 
     def on_step(self, optimizer: Any) -> None:
