@@ -285,8 +285,6 @@ class Reduction:
     stack: Stack
     forwards: int  # This many forward passes came before it.
     values: tuple[float, ...]  # The rank put these in. It is empty unless they are few.
-    # It exchanged many values between a forward pass and its backward pass, as SyncBatchNorm does.
-    is_in_the_model: bool
     has_one_output: bool = False  # All entries of a gather's output list share their memory.
 
 

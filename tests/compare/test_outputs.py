@@ -91,6 +91,18 @@ def test_a_training_metric_is_judged_only_if_it_was_reduced():
     assert run.comparison == "differs" and "`confidence`" in run.findings[0].message, text
 
 
+def test_a_ranks_own_loss_is_no_wrong_result_because_it_uses_a_reduced_statistic():
+    def loss(model, x, y):
+        scores = model(x).softmax(1)
+        dist.all_reduce(load := scores.detach().mean(0))
+        balance = (load / dist.get_world_size() * scores.mean(0)).sum()
+        print(f"balance {balance:.6f}")
+        return F.nll_loss(scores.log(), y) + balance
+
+    run, text = compare(Job(loss=loss, epochs=1))
+    assert not run.findings and "--ignore-metric balance" in text, text
+
+
 class Totalling(torch.nn.Linear):
     """Adds up its outputs in a buffer, which DDP overwrites with rank 0's in each forward pass."""
 

@@ -149,8 +149,6 @@ class OutputHooks(Observer):
                     call.place.stack,
                     self._record.forwards,
                     tuple(float(v) for tensor in real for v in tensor.detach().flatten().tolist()),
-                    is_in_the_model=self._forwards.is_before_backward
-                    and (not is_small or "gather" in call.op),
                     has_one_output="gather" in call.op and len(slots) > len(set(slots)) == 1,
                 )
             )

@@ -70,6 +70,8 @@ class ResultCheck:
         self._seen: dict[Influence, set[object]] = {}
         self._changed: dict[Influence, set[object]] = defaultdict(set)
         self._is_evaluation_repeatable = self._is_training_repeatable = True
+        # A collective in the model or the loss makes even a rank's own loss depend on other ranks.
+        self._are_losses_mixed = False
         self._set_aside: dict[str, list[Number]] = {}  # The key is the reason for the report.
         self._agreeing: list[Number] = []
         self.suspects: list[Number] = []
@@ -149,7 +151,10 @@ class ResultCheck:
                     self._changed[influence] |= {number.series, number.series[:2]}
         if influence == "machine":
             self._is_evaluation_repeatable &= self._evaluations.are_repeated_in(run)
-            self._is_training_repeatable &= _has_same_losses(self._pair.distributed, run)
+            self._is_training_repeatable &= _has_same_losses(self._pair.distributed, run, rank=0)
+        elif influence in ("rank 0's training", "others' training"):
+            undisturbed = int(influence == "rank 0's training")
+            self._are_losses_mixed |= not _has_same_losses(self._pair.distributed, run, undisturbed)
         self._narrow_down()
 
     def allow_for_drift(self, rerun: FinishedRun) -> None:
@@ -383,10 +388,8 @@ class ResultCheck:
             return "It comes from the training, where the runs accumulate other numbers of batches."
         if evidence.comes_from_a_collective(pair, number) or not number.text:
             return ""
-        # After a gather in the model, even a rank's own loss depends on the other ranks.
-        is_mixed = any(one.is_in_the_model for one in pair.distributed.rank0.reductions)
         has_no_model = not any(record.forwards for record in pair.all_records)
-        if (is_reduced and not is_mixed) or (has_no_model and not number.is_whole):
+        if (is_reduced and not self._are_losses_mixed) or (has_no_model and not number.is_whole):
             return ""
         return "ddplab cannot tell whether that number is a result."
 
@@ -450,7 +453,7 @@ class ResultCheck:
             # The noise in the evaluation left this number as it was, so it may be a mere setting.
             if number.text and number.series in self._seen.get("evaluation", ()):
                 return not number.is_whole and bool(evidence.source_of(self._pair, number))
-            if number.is_whole:
+            if number.is_whole and number.text:
                 return has_no_model and bool(evidence.source_of(self._pair, number))
             if expected.describes_the_layout(self._pair, number, self._counterparts[number]):
                 return False
@@ -515,9 +518,9 @@ class ResultCheck:
         return "" if is_close or np.isnan(values).all() else f"{number.text}, not {other.text}"
 
 
-def _has_same_losses(run: FinishedRun, rerun: FinishedRun) -> bool:
-    """Whether the training losses were the same, for as long as the rerun lasted."""
-    pairs = zip(run.rank0.losses, rerun.rank0.losses, strict=False)
+def _has_same_losses(run: FinishedRun, rerun: FinishedRun, rank: int) -> bool:
+    """Whether a rank's training losses were the same, for as long as the rerun lasted."""
+    pairs = zip(run.records[rank].losses, rerun.records[rank].losses, strict=False)
     return not any(abs(first - second) > 1e-5 * abs(first) for first, second in pairs)
 
 
