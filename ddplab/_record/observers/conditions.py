@@ -54,7 +54,7 @@ class Condition(NamedTuple):
 @functools.lru_cache(maxsize=64)
 def conditions_in(file: str) -> dict[int, Condition]:
     """The conditions of a source file, by each line on which their evaluation may begin."""
-    found = {}
+    found: dict[int, Condition] = {}
     for node in ast.walk(parse(file) or ast.Pass()):
         match node:
             case (
