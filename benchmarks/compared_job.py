@@ -37,3 +37,7 @@ if __name__ == "__main__":
         if rank == 0:
             took = time.time() - start
             print(f"epoch {epoch}: loss {loss:.4f}, val_loss {val_loss:.4f}, {took:.1f} s")
+    # Under torchrun, gloo can abort at exit unless the model goes first, and then the group.
+    dist.barrier()
+    del model, optimizer, loss
+    dist.destroy_process_group()

@@ -1,11 +1,13 @@
 """What `ddplab compare` costs, against one plain torchrun run of the same script."""
 
+import functools
 import subprocess
 import sys
 from pathlib import Path
 from statistics import median
 
 from benchmarks.measure import heading, row, seconds, spread
+from ddplab.course.helpers import on_loopback
 
 SCRIPT = Path(__file__).with_name("compared_job.py")
 COMPARE = ["ddplab", "compare", "-n", "2"]
@@ -15,9 +17,9 @@ REPEATS = 3
 
 def command(start: list[str], *arguments: object, expected: int = 0) -> float:
     words = [sys.executable, "-m", *start, SCRIPT, *map(str, arguments)]
-    codes = []
-    took = seconds(lambda: codes.append(subprocess.run(words, capture_output=True).returncode))
-    assert codes == [expected], f"{start[0]} exited with {codes[0]}"
+    run, done = functools.partial(subprocess.run, capture_output=True, text=True), []
+    took = seconds(lambda: done.append(run(words, env=on_loopback())))
+    assert done[0].returncode == expected, done[0].stderr
     return took
 
 
@@ -39,6 +41,7 @@ def against_torchrun(steps: int, *, is_wrong: bool = False, target: float | None
 
 if __name__ == "__main__":
     heading("Comparing")
-    for steps, target in ((10, 1.5), (200, 1.5), (2000, None)):
-        against_torchrun(steps, target=target)
-        against_torchrun(steps, is_wrong=True, target=target)
+    for steps in (10, 200):
+        against_torchrun(steps, target=1.5)
+        against_torchrun(steps, is_wrong=True, target=1.5)
+    against_torchrun(1000)
