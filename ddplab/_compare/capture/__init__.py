@@ -4,7 +4,8 @@ The user's job is not edited. Instead, these modules patch torch and Python arou
 
     context.py      the state that all the hooks share
     forwards.py     checksums each model's inputs, and tells training from evaluation
-    steps.py        hooks optimizer.step(), to capture the step or to replay it
+    steps.py        hooks optimizer.step(), and keeps a record of each step
+    replay.py       captures each step on the tape, or replays it from there
     tape.py         the files in which steps, batches and random numbers are captured
     loaders.py      records the ranks' batches, and gives the reference run the global batches
     draws.py        records the ranks' random numbers, and gives them to the reference run
