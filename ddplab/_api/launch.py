@@ -140,7 +140,8 @@ def run_script(
                 f"record recording {program}\n    ddplab explain recording"
             )
     # A comparison brings a plugin, and will show for itself whether the ranks worked together.
-    if options.world_size > 1 and not plugins:
+    # But without any process group, each rank is just the one-process job, and agrees with it.
+    if options.world_size > 1 and not (plugins and found.trace.groups):
         found.doubt = found.doubt or summary.doubt(found.trace)
     return run
 

@@ -71,6 +71,20 @@ def test_the_command(way, code, verdict, says, tmp_path, monkeypatch, no_ghosts)
     assert ("image/png" in (tmp_path / "report.html").read_text()) == (code != 3)
 
 
+@pytest.mark.slow
+def test_a_script_that_never_makes_a_process_group_is_not_said_to_agree(tmp_path):
+    source = """
+        import torch
+        torch.manual_seed(0)
+        model = torch.nn.Linear(2, 1)
+        model(torch.randn(4, 2)).mean().backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+    """
+    script = write(tmp_path / "train.py", source)
+    done = python("-m", "ddplab", "compare", "-n", 2, script, cwd=tmp_path)
+    assert done.returncode == 3 and "no rank created a process group" in done.stdout, done.stdout
+
+
 def test_a_hang_is_reported_as_by_launch():
     def job(rank):
         if rank == 0:
