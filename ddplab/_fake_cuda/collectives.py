@@ -82,14 +82,21 @@ class Collectives:
             is_special = _differs_on_gloo(op, factor, tensor_arguments(*args)[0].dtype)
             if is_special or (name.startswith("reduce_scatter") and op not in ("", "PREMUL_SUM")):
                 return functools.partial(self._reduce, name, group, given, op, factor)
-            return functools.partial(operator, *args)
+            return functools.partial(self._as_it_is, given, operator, args)
         is_uneven = name == "all_gather" and len({part.numel() for part in args[0][0]}) > 1
         # In all_to_all, a rank cannot tell from its own lists whether another rank's are uneven.
         if is_uneven or name == "all_to_all":
             return functools.partial(self._exchange, name, group, given)
         args = _float8_as_bytes(args)
         args[:2] = _shaped_for_gloo(name, group.size(), *args[:2])
-        return functools.partial(operator, *args)
+        return functools.partial(self._as_it_is, given, operator, args)
+
+    def _as_it_is(self, given: Given, operator: Any, args: list[Any]) -> Any:
+        result = operator(*args)
+        if result is not None and given.get("async_op", True):
+            work = dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
+            self._handles.add_plain(work, tensor_arguments(next(iter(given.values()))))
+        return result
 
     def _message(self, given: Given, operator: Any) -> Any:
         tensors, *others = given.values()

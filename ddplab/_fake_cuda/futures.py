@@ -1,4 +1,4 @@
-"""Gives a future to the calls that have none on gloo, and decides when its callbacks run.
+"""Gives each call on the simulated NCCL a future, and decides when its callbacks run.
 
 On NCCL, `then()` runs its callback at once, and the GPU later runs the callback's kernels after the
 call. On the CPU, a callback needs the call's result first. But waiting for that result inside
@@ -8,12 +8,14 @@ call. On the CPU, a callback needs the call's result first. But waiting for that
     dist.recv(theirs, left)     # The receive starts, then `callback` runs, then the rank waits.
 
 So we defer a callback for as long as the rank only starts sends and receives. The callback runs
-before the rank next waits, starts a collective, or exits. A callback therefore never comes too late
-for a peer that needs it. Where we see that deferring would change the program, or where we must
-wait for a call that the program is not waiting for yet and the call does not finish, we raise
-NotSimulatedError.
+before the rank next waits or starts a collective, and at the latest when the program or cell ends.
+A callback therefore never comes too late for a peer that needs it.
 
-Only this file completes these futures, so no callback is ever pending inside gloo.
+Where we see that deferring would change the program, or where we must wait for a call that the
+program is not waiting for yet and the call does not finish, we raise NotSimulatedError.
+
+Only this file completes these futures, so no callback is ever pending inside gloo. gloo would run
+the callback on a thread of its own, and the callback's calls would race with the program's.
 """
 
 import atexit
@@ -65,7 +67,7 @@ class Futures:
         patch(f"{future}.done")(self._poll)
         patch("torch.futures:collect_all")(self._collect)
         patch("torch.nn.parallel:DistributedDataParallel.register_comm_hook")(self._register_hook)
-        atexit.register(self._run_at_exit)
+        atexit.register(run_remaining_callbacks)
 
         @patch("torch.futures:wait_all")
         def wait_all(original: Any, futures: list[Any]) -> Any:
@@ -125,15 +127,6 @@ class Futures:
                     self.run_callbacks()  # A callback may have added callbacks of its own.
         finally:
             self._running = outer
-
-    def _run_at_exit(self) -> None:
-        """The rank will start no more calls, so a call that does not finish now is a real hang."""
-        while deferred:
-            callbacks = deferred.copy()
-            deferred.clear()
-            for callback in callbacks:
-                for work in self._open(callback.needs):
-                    work.wait()
 
     def _open(self, works: Works) -> Works:
         return tuple(work for work in works if work in self._unfinished)
@@ -195,6 +188,16 @@ class Futures:
             return future
 
         original(ddp, state, completed if callable(hook) else hook)
+
+
+def run_remaining_callbacks() -> None:
+    """The rank will start no more calls, so a call that does not finish now is a real hang."""
+    while deferred:
+        callbacks = deferred.copy()
+        deferred.clear()
+        for callback in callbacks:
+            for work in callback.needs:
+                work.wait()
 
 
 def _wait_for_a_while(work: dist.Work) -> None:

@@ -35,6 +35,7 @@ class Handles:
         self._futures = futures
         self._outputs: weakref.WeakKeyDictionary[dist.Work, list[Tensor]]
         self._outputs = weakref.WeakKeyDictionary()
+        self._plain: weakref.WeakSet[dist.Work] = weakref.WeakSet()
         self._last_steps: dict[dist.Work, Callable[[], None]] = {}
         # For each send and receive, whether the program has waited for it.
         self._messages: weakref.WeakKeyDictionary[dist.Work, bool] = weakref.WeakKeyDictionary()
@@ -49,6 +50,11 @@ class Handles:
         """Take over the handle of a send or a receive."""
         self._messages[work] = False
         self._add(work, tensors)
+
+    def add_plain(self, work: dist.Work, outputs: list[Tensor]) -> None:
+        """Take over the handle of a collective that gloo runs just as NCCL would."""
+        self._plain.add(work)
+        self._add(work, outputs)
 
     def add_collective(
         self, work: dist.Work, outputs: list[Tensor], last_step: Callable[[], None], is_async: bool
@@ -84,6 +90,7 @@ class Handles:
         result = original(work, *args, **kwargs)
         if work in self._messages:
             self._messages[work] = True
+        self._plain.discard(work)
         self._finish(work)
         return result
 
@@ -95,7 +102,7 @@ class Handles:
             if now - self._first_polls.setdefault(work, now) > _LONGEST_POLL:
                 raise NotSimulatedError("gloo cannot poll a send or a receive, as NCCL can")
         is_done: bool = original(work)
-        if is_done and work in self._last_steps:
+        if is_done and (work in self._last_steps or work in self._plain):
             work.wait()  # It returns at once, or raises if the call has failed.
         return is_done
 
@@ -103,7 +110,9 @@ class Handles:
         if work not in self._outputs:
             return original(work)
         future = self._futures.of(work)
-        if self._messages.get(work, work not in self._last_steps):  # It has been waited for.
+        if work in self._plain:
+            original(work)  # The recorder counts this as a wait, as it would on NCCL.
+        elif self._messages.get(work, work not in self._last_steps):  # It has been waited for.
             self._finish(work)
         return future
 

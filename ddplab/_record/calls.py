@@ -60,6 +60,8 @@ class Waits(Observer):
         self._latest = threading.local()
         self._tensors: dict[int, _Pending] = {}  # by the address of the call's output
         self._backward: dict[int, list[int]] = {}  # the calls made by each running backward pass
+        # For each callback that has not finished, an event that it will set, and its future.
+        self._callbacks: dict[threading.Event, Any] = {}
 
     def install(self) -> None:
         self._backward_pass = private.get(private.BACKWARD_PASS)
@@ -67,12 +69,22 @@ class Waits(Observer):
         patch(f"{work}.wait", f"{future}.wait")(self._wait)
         patch(f"{private.FAKE_WORK}.wait")(self._wait)
         patch(f"{work}.get_future", f"{future}.then")(self._derive_future)
+        if not self._recorder.is_standalone:
+            patch(f"{future}.then", f"{future}.add_done_callback")(self._add_callback)
         patch(f"{work}.is_completed")(self._poll)
         patch(private.BROADCAST_BUFFERS)(self._broadcast_buffers)
 
     def on_reopen(self) -> None:
         self._handles.clear()
         self._tensors.clear()
+
+    def on_program_end(self) -> None:
+        """gloo runs callbacks on its own threads. Let them finish, since they may make calls."""
+        while self._callbacks:
+            for finished, future in self._callbacks.copy().items():
+                with contextlib.suppress(RuntimeError):  # The callback runs after an error too.
+                    future.wait()
+                finished.wait()
 
     @property
     def is_in_batch(self) -> bool:
@@ -159,6 +171,21 @@ class Waits(Observer):
             self._handles[future] = _Pending(pending.call)
             self._recorder.write(Claimed(pending.call))
         return future
+
+    def _add_callback(self, original: Any, future: Any, callback: Any) -> Any:
+        if future not in self._handles:
+            return original(future, callback)
+        finished = threading.Event()
+
+        def watched(done: Any) -> Any:
+            try:
+                return callback(done)
+            finally:
+                del self._callbacks[finished]
+                finished.set()
+
+        self._callbacks[finished] = future
+        return original(future, watched)
 
     def _poll(self, original: Any, handle: Any) -> bool:
         """A program that has seen `is_completed()` return True need not call `wait()` too."""

@@ -248,6 +248,22 @@ def test_work_that_spans_two_cells_raises_no_false_alarm_and_gets_no_false_cause
     assert "already differed before this cell" in live(TRAIN)
 
 
+@pytest.mark.parametrize("option", ["", "--rehearse"])
+def test_a_cell_lasts_until_its_callbacks_have_made_their_calls(live, option):
+    live(f"%ranks start 2 {option}")
+    said = live(f"""
+        %%ranks
+        first, second = torch.ones(2, 1, device="{"cuda" if option else "cpu"}")
+        def callback(future):
+            time.sleep(0.2 * rank)
+            dist.all_reduce(second)
+        time.sleep(0.1 * (1 - rank))  # Rank 1 adds its callback before the call has finished.
+        dist.all_reduce(first, async_op=True).get_future().add_done_callback(callback)
+    """)
+    assert said.startswith("OK"), said
+    assert live.values("second.item()") == [2, 2]
+
+
 def test_a_rehearsal_knows_that_the_notebooks_tensors_are_on_the_cpu(live):
     live("%ranks start 2 --rehearse  # two GPUs\nx = torch.ones(2)")
     assert live.values("y = x.cuda(); str(y.device)") == ["cuda:0", "cuda:1"]

@@ -1,12 +1,13 @@
 """A callback on the future of a simulated call never causes a hang or a finding of its own."""
 
 import queue
+import time
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.futures import Future, collect_all, wait_all
 
 import ddplab
@@ -99,6 +100,24 @@ def test_a_callback_runs_before_the_rank_blocks_or_starts_a_collective():
     assert (run.status, run.findings, run.results) == ("ok", [], [3, 3])
 
 
+def test_the_call_of_a_collectives_callback_comes_before_the_programs_next_call():
+    def work(rank):
+        total, largest = on(1.0), on(rank)
+
+        def callback(future):
+            time.sleep(0.1 * rank)
+            dist.all_reduce(largest, dist.ReduceOp.MAX)
+
+        time.sleep(0.1 * (1 - rank))
+        done = dist.all_reduce(total, async_op=True).get_future().then(callback)
+        dist.broadcast(on(0.0), 0)
+        done.wait()
+        return total.item(), largest.item()
+
+    run = rehearse(work)
+    assert (run.status, run.findings, run.results) == ("ok", [], [(2.0, 1)] * 2)
+
+
 def test_a_deferred_callback_sees_the_gpus_and_the_grad_mode_of_its_own_line():
     def work(rank):
         weight = on(1.0).requires_grad_()
@@ -131,11 +150,15 @@ def scatter_hook(state, bucket):
     return work.get_future().then(gather)
 
 
-@pytest.mark.parametrize("hook", [ring_hook, scatter_hook, default_hooks.bf16_compress_hook])
+@pytest.mark.parametrize(
+    "hook", [ring_hook, scatter_hook, default_hooks.bf16_compress_hook, powerSGD_hook.powerSGD_hook]
+)
 def test_ddp_gets_the_result_of_a_communication_hook(hook):
     def work(rank):
         model = nn.parallel.DistributedDataParallel(nn.Linear(2, 1, bias=False).cuda())
-        model.register_comm_hook(None, hook)
+        is_power_sgd = hook is powerSGD_hook.powerSGD_hook
+        state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2) if is_power_sgd else None
+        model.register_comm_hook(state, hook)
         for _ in range(3):
             model.zero_grad()
             model(on(1.0, 2.0) + rank).sum().backward()

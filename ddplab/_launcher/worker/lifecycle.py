@@ -110,6 +110,11 @@ def run(job: Job, recorder: Recorder, program: Callable[[], object]) -> bool:
     recorder.start_here()
     try:
         program()
+        if job.options.rehearse:
+            from ddplab._fake_cuda import futures
+
+            futures.run_remaining_callbacks()
+        recorder.observers.tell("on_program_end")
     except BaseException as error:
         if os.getpid() != pid:  # This is a child that the program forked.
             raise

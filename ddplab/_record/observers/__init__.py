@@ -39,6 +39,9 @@ class Observer:
     def on_pause(self) -> None:
         """The main thread is about to make a call, to wait for one, or to end."""
 
+    def on_program_end(self) -> None:
+        """The program or cell has run its last line, under ddplab's launcher."""
+
     def on_before_call(self, op: str, stack: Stack) -> None:
         """A call is about to be recorded."""
 
