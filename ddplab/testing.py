@@ -49,8 +49,8 @@ def assert_same_on_any_world_size(
     """
     __tracebackhide__ = True
     sizes = sorted(set(world_sizes))
-    if not sizes:
-        raise ValueError("world_sizes is empty, so nothing would be checked.")
+    if sizes in ([], [1]):
+        raise ValueError("world_sizes needs a size above 1, or there is nothing to compare.")
     is_default = rtol is _RTOL and atol is _ATOL
     tolerance = Tolerance(rtol, atol, follows_dtype=is_default, counts_are_exact=is_default)
     lines, agreeing, expected = [], [], None

@@ -66,6 +66,12 @@ def test_a_function_that_returns_nothing_is_refused():
         assert_same_on_any_world_size(lambda rank: print(rank), [2])
 
 
+@pytest.mark.parametrize("sizes", [[], [1]])
+def test_one_process_is_not_compared_with_itself(sizes):
+    with pytest.raises(ValueError, match="needs a size above 1"):
+        assert_same_on_any_world_size(lambda rank: 1, sizes)
+
+
 def test_a_tolerance_that_is_given_holds_even_if_it_equals_the_default():
     def program(rank):
         return torch.tensor(1.5 + 5e-5 * rank)
