@@ -31,6 +31,7 @@ from ddplab._compare.verdict import (
     Conclusion,
     batches,
     messages,
+    order,
     randomness,
     samples,
     schedules,
@@ -183,6 +184,7 @@ class _Driver:
             # If the gradient is right with rank 0's buffers, the buffers were the cause.
             rerun = self._run_with_buffers(pair, stop_after=found.index)
             return training.blame_buffers_or_gradient(pair, found, rerun)
+        found = found or order.less_shuffled(pair)
         if found is None and not self._options.steps and schedules.may_outlast_the_job(pair):
             with contextlib.suppress(Inconclusive):
                 return schedules.check_schedule(pair, self._run_as_written(pair))

@@ -30,6 +30,15 @@ class ForwardSite(NamedTuple):
     has_gradients: bool  # Under Lightning, training and validation differ only in this field.
 
 
+class GeneratorUse(NamedTuple):
+    """A random generator went from one state to another. Each state is given as a checksum."""
+
+    before: int
+    after: int
+    is_default: bool  # It is the default generator of torch, NumPy or Python.
+    loader: Stack  # The DataLoader that was made here drew the numbers. It is () for a step.
+
+
 # What a run is told
 
 
@@ -137,6 +146,9 @@ class RunConfig:
     def record_path(self, rank: int) -> Path:
         return self.folder / f"{self.run_name}.{rank}.record"
 
+    def generator_uses_path(self, rank: int) -> Path:
+        return self.folder / f"{self.run_name}.{rank}.generators"
+
     @property
     def comparison_start_path(self) -> Path:
         """An empty file, whose modification time tells when the whole comparison began."""
@@ -187,8 +199,11 @@ class Randomness:
     # In a reference run, a batch came from a DataLoader that makes random samples, and was not
     # replaced with the ranks' batches.
     has_random_batch: bool = False
-    # In a reference run, the lines at which the ranks drew equal numbers for different samples.
-    repeated_on_ranks: set[Stack] = field(default_factory=set)
+    # After the forward pass began, the job drew from a NumPy or Python generator of its own.
+    has_own_generator: bool = False
+    # In a reference run, the lines at which the ranks drew equal numbers for different samples. The
+    # value is True if the numbers were fractions, which cannot be equal by chance as a mask can.
+    repeated_on_ranks: dict[Stack, bool] = field(default_factory=dict)
 
 
 @dataclass
@@ -258,6 +273,7 @@ class EpochMismatch:
     reference_samples: int
     repeated: list[int]  # The ranks drew these dataset indices too often.
     missed: list[int]  # Only the reference run drew these dataset indices.
+    draws_with_replacement: bool  # The reference run drew some indices more than once.
 
 
 @dataclass
@@ -349,6 +365,10 @@ class RankRecord:
     # For each DataLoader, this holds the place where it was made, and its epochs.
     loaders: dict[LoaderKey, tuple[Stack, list[Epoch]]] = field(default_factory=dict)
     epoch_mismatch: EpochMismatch | None = None
+    # In a reference run, these loaders gave random samples.
+    random_loaders: set[LoaderKey] = field(default_factory=set)
+    # In a reference run, these loaders got the ranks' order of samples in place of their own.
+    reordered_loaders: set[LoaderKey] = field(default_factory=set)
     # These loaders got the ranks' random batches, and nothing shows that they had the same samples.
     unchecked_loaders: set[LoaderKey] = field(default_factory=set)
     # For each DataLoader, this holds its batch size and the lengths that it reported.
@@ -376,8 +396,10 @@ class RankRecord:
 
     # The run as a whole
     is_seeded: bool = True  # The job set torch's random seed itself.
+    was_given_one_seed: bool = False  # It is our doing if the ranks' default generators agree.
     # For each default generator that the job used, this is a checksum of its state at the end.
     random_states: dict[str, int] = field(default_factory=dict)
+    generator_uses: set[GeneratorUse] = field(default_factory=set)  # See capture/generators.py.
     libraries: dict[str, str] = field(default_factory=dict)  # See `preload.in_use`.
 
     # What went wrong for the comparison

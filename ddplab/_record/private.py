@@ -75,6 +75,10 @@ FLAGS_TO_SAVE = "torch._utils:get_tensor_metadata"
 RESTORE_FLAGS = "torch._utils:set_tensor_metadata"
 HAS_NO_AMP = "torch.cuda.amp.common:amp_definitely_not_available"
 
+# The default random generators
+NUMPY_GENERATOR = "numpy.random.mtrand:_rand"
+PYTHON_GENERATOR = "random:_inst"
+
 # Python
 RUN_THREAD = "threading:Thread._bootstrap_inner"  # Thread.start() waits until this is running.
 JOIN_THREADS = "threading:_shutdown"

@@ -1,5 +1,6 @@
 """The one-process run gets the ranks' random samples and draws, and that hides no bug."""
 
+import itertools
 import random
 import re
 
@@ -27,6 +28,25 @@ class Augmented(TensorDataset):
 
 def augmented(noise=lambda: torch.randn(6), **options):
     return lambda: sharded(Augmented(noise), **options)
+
+
+def noise_from(source, seed):
+    """A function that draws a number, from a generator of this sort and with this seed."""
+    if source == "torch":
+        torch.manual_seed(seed)
+        return lambda: torch.rand(())
+    if source == "NumPy, while torch has a seed for each rank":
+        np.random.seed(seed)
+        torch.manual_seed(dist.get_rank())
+        return lambda: np.random.rand() + torch.rand(())
+    if source == "torch.Generator":
+        held = {"generator": torch.Generator().manual_seed(seed)}
+        return lambda: torch.rand((), **held)
+    if source == "a new generator for each sample":
+        seeds = itertools.count(1000 * seed)
+        return lambda: np.random.default_rng(next(seeds)).random()
+    kinds = {"Generator": np.random.default_rng, "RandomState": np.random.RandomState}
+    return kinds.get(source, random.Random)(seed).random
 
 
 def own_numpy_generator():
@@ -137,6 +157,59 @@ def test_ranks_that_draw_the_same_noise_are_not_said_to_agree(is_shared):
     run, text = compare(Job(loss=diffusion, loader=loader, epochs=1))
     assert run.comparison == ("inconclusive" if is_shared else "agrees"), text
     assert ("drew the same random numbers" in text) == is_shared, text
+
+
+@pytest.mark.parametrize("is_shared", [True, False])
+@pytest.mark.parametrize(
+    ("source", "workers"),
+    [
+        ("Generator", 0),
+        pytest.param("torch", 0, marks=pytest.mark.slow),
+        pytest.param("torch", 1, marks=pytest.mark.slow),
+        pytest.param("NumPy, while torch has a seed for each rank", 0, marks=pytest.mark.slow),
+        pytest.param("torch.Generator", 0, marks=pytest.mark.slow),
+        pytest.param("RandomState", 1, marks=pytest.mark.slow),
+        pytest.param("random.Random", 0, marks=pytest.mark.slow),
+        pytest.param("a new generator for each sample", 0, marks=pytest.mark.slow),
+    ],
+)
+def test_ranks_that_augment_with_the_same_numbers_are_not_said_to_agree(source, workers, is_shared):
+    def loader():
+        noise = noise_from(source, 0 if is_shared else dist.get_rank())
+        return sharded(Augmented(noise), num_workers=workers)
+
+    run, text = compare(Job(loader=loader, epochs=1))
+    assert run.comparison == ("inconclusive" if is_shared else "agrees"), text
+    assert text.count("the same random numbers") == is_shared, text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", [{"loader": augmented()}, {"loss": diffusion}])
+def test_ranks_that_all_restore_one_random_state_later_are_not_said_to_agree(change):
+    run, text = compare(Job(after_epoch=lambda *_: torch.manual_seed(5), **change))
+    assert run.comparison == "inconclusive" and "drew the same random numbers" in text, text
+
+
+@pytest.mark.slow
+def test_random_samples_from_an_unknown_source_are_not_said_to_agree():
+    calls = itertools.count()
+    run, text = compare(Job(loader=augmented(lambda: np.sin(next(calls)))))
+    assert run.comparison == "inconclusive" and "found no random generator" in text, text
+
+
+@pytest.mark.slow
+def test_noise_from_a_numpy_generator_in_the_loss_is_not_called_a_wrong_gradient():
+    generators = []
+
+    def loader():
+        generators.append(np.random.default_rng(dist.get_rank()))
+        return sharded(data())
+
+    def loss(model, x, y):
+        return F.cross_entropy(model(x) + torch.tensor(generators[0].random((len(x), 3))), y)
+
+    run, text = compare(Job(loader=loader, loss=loss))
+    assert run.comparison == "inconclusive" and "draws random numbers" in text, text
 
 
 def evaluate_in_training_mode_except_on_rank_0(model):

@@ -9,6 +9,7 @@ The user's job is not edited. Instead, these modules patch torch and Python arou
     tape.py         the files in which steps, batches and random numbers are captured
     loaders.py      records the ranks' batches, and gives the reference run the global batches
     draws.py        records the ranks' random numbers, and gives them to the reference run
+    generators.py   notices which random generators a DataLoader or a step uses
     outputs.py      records what the job prints, logs and writes, and the collectives before that
     adjustments.py  switches off dropout and other things that make even a correct job differ
     probes.py       disturbs a repeated run, to show what each reported number depends on
@@ -20,7 +21,7 @@ All of them write into one `RankRecord`, which is saved when the job ends.
 import pickle
 from pathlib import Path
 
-from ddplab._compare.capture import adjustments, files, probes
+from ddplab._compare.capture import adjustments, files, generators, probes
 from ddplab._compare.capture.context import Context
 from ddplab._compare.capture.draws import DrawHooks
 from ddplab._compare.capture.forwards import ForwardHooks
@@ -57,5 +58,7 @@ class RankCapture:
             self._optimizers.finish()
             self._outputs.finish()
             adjustments.finish(context)
+            path = context.config.generator_uses_path(context.rank)
+            context.record.generator_uses |= generators.read_uses(path)
             context.record.libraries = preload.in_use()
         context.config.record_path(context.rank).write_bytes(pickle.dumps(context.record))

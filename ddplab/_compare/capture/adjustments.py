@@ -32,6 +32,7 @@ def apply(context: Context, forwards: ForwardHooks, optimizers: OptimizerHooks) 
     np.random.seed(seed)
     torch.manual_seed(seed)
     context.record.random_states = random_states()
+    context.record.was_given_one_seed = context.config.has_one_seed
     os.environ["WANDB_MODE"] = "disabled"  # Otherwise wandb.login() would ask for a key.
     _switch_dropout_off(context, optimizers)
     _hook_batchnorm(context, forwards)

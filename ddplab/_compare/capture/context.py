@@ -48,10 +48,6 @@ def random_states() -> dict[str, int]:
     if torch.cuda.is_initialized():
         states.append(torch.cuda.get_rng_state())
     of_torch = zlib.crc32(b"".join(state.numpy().tobytes() for state in states))
-    return {"torch": of_torch, **random_states_outside_torch()}
-
-
-def random_states_outside_torch() -> dict[str, int]:
     _, keys, position, *_ = np.random.get_state()
     of_numpy = zlib.crc32(np.asarray(keys).tobytes(), int(position))
-    return {"numpy": of_numpy, "random": hash(random.getstate()[1])}
+    return {"torch": of_torch, "numpy": of_numpy, "random": hash(random.getstate()[1])}

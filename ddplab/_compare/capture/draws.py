@@ -25,8 +25,9 @@ import numpy as np
 import torch
 
 from ddplab._compare.capture import tape
-from ddplab._compare.capture.context import Context, random_states_outside_torch
+from ddplab._compare.capture.context import Context
 from ddplab._compare.capture.forwards import ForwardHooks
+from ddplab._compare.capture.generators import Generators
 from ddplab._compare.records import Randomness
 from ddplab._record import private
 from ddplab._trace.events import Stack
@@ -37,6 +38,7 @@ _OPERATORS = (
     *("log_normal_", "normal", "bernoulli", "multinomial", "poisson", "binomial", "randperm"),
     *("_standard_gamma", "_sample_dirichlet"),
 )
+_MOST_USES = 2000  # We keep this many uses of NumPy's and Python's generators.
 # One step's draws. The key is the line that drew, and how many backward passes of that step had
 # already run, which is above 0 with gradient accumulation.
 _Draws = dict[tuple[Stack, int], list[tape.Array]]
@@ -49,20 +51,23 @@ class DrawHooks:
         self._library: torch.library.Library | None = None
         self._is_paused = False
         self._randomness = Randomness()
-        self._state: dict[str, int] = {}
+        self._outside_torch: Generators | None = None
+        self._searches_left = 0
         self._micro_batch = 0
         self._drawn: _Draws = {}  # A reference run uses only the lengths of these lists.
         # In a reference run, these are each rank's draws for this step, and its place in its file.
         self._saved: list[_Draws] = []
         self._positions = [0] * self._config.distributed_world_size
         self._used: set[int] = set()  # These are the ids of the saved draws that were replayed.
-        forwards.before_forward.append(self._look_outside_torch)
+        forwards.before_forward.append(self._before_forward)
         forwards.after_backward.append(self._after_backward)
 
     def start(self) -> None:
         """Begin to watch. Call this once there is an optimizer, since earlier draws are set-up."""
-        self._state = random_states_outside_torch()
-        if self._library or self._config.rerun.probe:
+        if self._config.rerun.probe:
+            return
+        self._outside_torch, self._searches_left = Generators(with_torch=False), 2
+        if self._library:
             return
         # torch unregisters the kernels when the Library is freed, so we keep it.
         self._library = torch.library.Library("aten", "IMPL")
@@ -83,7 +88,8 @@ class DrawHooks:
             yield
         finally:
             self._is_paused = was_paused
-            self._state = random_states_outside_torch() if self._library else {}
+            if self._outside_torch:
+                self._outside_torch.used()
 
     def note_random_batch(self) -> None:
         self._randomness.has_random_batch = True
@@ -107,16 +113,27 @@ class DrawHooks:
             self._saved = [draws or {} for draws, _ in read]
             self._positions = [position for _, position in read]
 
+    def _before_forward(self) -> None:
+        self._look_outside_torch()
+        if self._searches_left:  # The job may have made more generators after its optimizer.
+            self._searches_left -= 1
+            self._outside_torch = Generators(with_torch=False)
+
     def _after_backward(self) -> None:
         self._look_outside_torch()
         self._micro_batch += 1
 
     def _look_outside_torch(self) -> None:
-        """Notice whether NumPy's or Python's generator was used. We cannot replay those draws."""
-        is_watching = self._library and not self._is_paused
-        if is_watching and (state := random_states_outside_torch()) != self._state:
-            self._state = state
-            self._note_source(())
+        """Notice whether a generator of NumPy or Python was used. We cannot replay those draws."""
+        if self._is_paused or not self._outside_torch:
+            return
+        for use in self._outside_torch.used():
+            if len(self._context.record.generator_uses) < _MOST_USES:
+                self._context.record.generator_uses.add(use)
+            if use.is_default:
+                self._note_source(())
+            elif self._forwards.is_before_backward:
+                self._randomness.has_own_generator = True
 
     def _note_source(self, site: Stack) -> None:
         found = self._randomness
@@ -169,7 +186,8 @@ class DrawHooks:
         elif parts and not is_permutation:  # Two permutations of 4 are no permutation of 8.
             values = _joined(parts, own, self._config.alignment.is_interleaved)
             if are_equal and values is not None:
-                self._randomness.repeated_on_ranks.add(site)
+                has_fractions = parts[0].dtype.kind == "f" and (parts[0] % 1).any()
+                self._randomness.repeated_on_ranks[site] = bool(has_fractions)
         if values is None:
             # The reference run may go through the ranks' batches one after the other.
             micro_batch, rank = divmod(self._micro_batch, len(ranks))

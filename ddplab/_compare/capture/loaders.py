@@ -14,6 +14,7 @@ Other loaders keep their own batches, because a difference there is a bug that w
 """
 
 import contextlib
+import functools
 import sys
 import weakref
 from collections import Counter, defaultdict
@@ -30,6 +31,7 @@ from ddplab._compare.capture import tape
 from ddplab._compare.capture.context import Context, random_states
 from ddplab._compare.capture.draws import DrawHooks
 from ddplab._compare.capture.forwards import ForwardHooks
+from ddplab._compare.capture.generators import FetchWatcher, read_uses
 from ddplab._compare.records import Batches, BatchPlan, Epoch, EpochMismatch, LoaderKey
 from ddplab._record import checksums, private
 from ddplab._record.patching import patch
@@ -38,6 +40,8 @@ from ddplab._trace.events import Stack
 _MAX_INDICES = 1_000_000  # Each rank records at most this many dataset indices.
 _UNDECIDED_BATCHES = 4
 _FEWEST_SHARED_BATCHES = 4  # Fewer batches in a row could be equal by chance.
+_BEYOND_CHANCE = 8  # If one run repeats this many samples and the other none, that is no chance.
+_EPOCHS_WATCHED = 10  # We see which generators a loader uses in this many of its epochs.
 _MAX_TESTS = 5  # A loader counts as deterministic once this many tests have found no randomness.
 
 
@@ -55,7 +59,6 @@ class _Progress:
 class LoaderHooks:
     def __init__(self, context: Context, forwards: ForwardHooks, draws: DrawHooks) -> None:
         self._draws, self._store = draws, tape.Store(context, "batches")
-        self._random_loaders: set[LoaderKey] = set()
         self._tests_made = Counter[LoaderKey]()  # how often a loader was tested for randomness
         self._surplus: dict[LoaderKey, dict[int, Counter[int]]]  # See `_check_same_samples`.
         self._surplus = defaultdict(lambda: defaultdict(Counter))
@@ -143,8 +146,30 @@ class LoaderHooks:
         self._record.batch_scale, self._record.original_batch_size = size / original, original
 
     def _iterate(self, original: Any, loader: Any) -> Any:
-        with self._draws.paused():  # A new iterator draws a seed for the loader's workers.
-            return original(loader)
+        own, key = loader.worker_init_fn, self._key_of(loader.batch_sampler)
+        if loader.num_workers and (watcher := self._watcher(key)):
+            watcher.own_worker_init_fn, loader.worker_init_fn = own, watcher.start_worker
+        try:
+            with self._draws.paused():  # A new iterator draws a seed for the loader's workers.
+                return original(loader)
+        finally:
+            loader.worker_init_fn = own
+
+    def _key_of(self, batch_sampler: Any) -> LoaderKey | None:
+        is_known = type(batch_sampler).__hash__ is not None and batch_sampler in self._keys
+        return self._keys[batch_sampler] if is_known else None
+
+    def _watcher(self, key: LoaderKey | None) -> FetchWatcher | None:
+        """A watcher for the epoch that is about to begin. Watching takes time, so we limit it."""
+        if key is None or self._context.config.rerun.probe:
+            return None
+        stack, epochs = self._record.loaders[key]
+        path = self._context.config.generator_uses_path(self._context.rank)
+        if len(epochs) >= _EPOCHS_WATCHED:
+            return None
+        if epochs and stack not in {use.loader for use in read_uses(path)}:
+            return None
+        return FetchWatcher(path, stack)
 
     def _next_indices(self, original: Any, iterator: Any) -> Any:
         state = vars(iterator)
@@ -158,26 +183,28 @@ class LoaderHooks:
     def _begin_epoch(self, state: dict[str, Any]) -> None:
         """Wrap the iterator over an epoch's indices. `state` has the loader iterator's fields."""
         sampler, dataset = state["_index_sampler"], state["_dataset"]
-        if type(sampler).__hash__ is None or (key := self._keys.get(sampler)) is None:
+        if (key := self._key_of(sampler)) is None:
             return
+        # Only a loader without workers has a fetcher in this process.
+        if (fetcher := state.get("_dataset_fetcher")) and (watcher := self._watcher(key)):
+            fetcher.fetch = functools.partial(watcher.fetch, fetcher.fetch)
         is_indexed = not isinstance(dataset, IterableDataset) and hasattr(dataset, "__len__")
         epoch, epochs = Epoch(len(dataset) if is_indexed else None), self._record.loaders[key][1]
         batches, progress = state["_sampler_iter"], _Progress(key, epoch)
         alignment = self._context.config.alignment
-        if self._context.config.is_capture:
-            batches = self._captured(batches, epoch, _batch_count(sampler) if is_indexed else None)
-        elif (plan := alignment.batch_plans.get(key)) and len(epochs) < len(plan.epochs):
+        batches = self._captured(batches, epoch, _batch_count(sampler) if is_indexed else None)
+        if (plan := alignment.batch_plans.get(key)) and len(epochs) < len(plan.epochs):
             planned = plan.epochs[len(epochs)]
             if planned.was_trained_on:
                 if is_indexed and planned.dataset_length == epoch.dataset_length:
-                    batches = self._replayed(batches, planned)
+                    batches = self._replayed(key, batches, planned)
                     progress.has_planned_indices = self._record.epoch_mismatch is None
                 progress.planned = planned
         epochs.append(epoch)
         state.update(_sampler_iter=batches, _ddplab_indices=batches, _ddplab_progress=progress)
 
     def _captured(self, batches: Iterator[Any], epoch: Epoch, count: int | None) -> Iterator[Any]:
-        """Pass a rank's batches of indices through, and record them in `epoch`."""
+        """Pass a sampler's batches of indices through, and record them in `epoch`."""
         has_room = True
         for batch in batches:
             has_room = has_room and self._indices_left > 0
@@ -194,7 +221,7 @@ class LoaderHooks:
             yield batch
         epoch.is_complete = has_room
 
-    def _replayed(self, batches: Iterator[Any], planned: Epoch) -> Iterator[Any]:
+    def _replayed(self, key: LoaderKey, batches: Iterator[Any], planned: Epoch) -> Iterator[Any]:
         """Give the reference run the ranks' global batches, in place of its sampler's `batches`.
 
         We do that only if the ranks' epoch differs in nothing but order and padding. If the ranks
@@ -222,6 +249,8 @@ class LoaderHooks:
                 record.note_adjustment(
                     "gave the one-process run the ranks' order of samples and padding"
                 )
+                if number < len(planned.batches) - 1:
+                    record.reordered_loaders.add(key)
             size = -(-len(batch) // pieces)  # This divides and rounds up.
             replayed += [batch[start : start + size] for start in range(0, len(batch), size)]
         return iter(replayed) if planned.is_complete else chain(replayed, batches)
@@ -264,6 +293,8 @@ class LoaderHooks:
         if saved and may_take:
             if is_random and not progress.has_planned_indices:
                 self._check_same_samples(progress.key, saved, tensors)
+            if not is_random:
+                self._record.reordered_loaders.add(progress.key)
             for values, tensor in zip(saved, tensors, strict=True):
                 tape.put(values, tensor)
             what = "randomly augmented samples" if is_random else "batches"
@@ -311,15 +342,15 @@ class LoaderHooks:
 
     def _is_random(self, key: LoaderKey, state: dict[str, Any]) -> bool:
         """Whether a loader's samples are random. We find out by loading a few of them twice."""
-        if key not in self._random_loaders and self._tests_made[key] < _MAX_TESTS:
+        if key not in self._record.random_loaders and self._tests_made[key] < _MAX_TESTS:
             self._tests_made[key] += 1
             before = random_states()
             # Some datasets work only inside a worker. Those then count as deterministic.
             with contextlib.suppress(Exception):
                 first, second = (_first_samples(state) for _ in range(2))
                 if first != second or random_states() != before:
-                    self._random_loaders.add(key)
-        return key in self._random_loaders
+                    self._record.random_loaders.add(key)
+        return key in self._record.random_loaders
 
     def _after_backward(self) -> None:
         for epoch, _ in self._feeding.values():
@@ -359,12 +390,13 @@ def _has_wrong_samples(planned: Epoch, sampled: Batches, world_size: int) -> boo
     extra = distributed.total() - reference.total()
     if planned.is_complete and not -batch_size < extra <= batch_size:
         return True
-    # If the sampler draws with replacement, then repeated samples are no mistake.
-    if len(reference) < reference.total():
-        return False
+    repeats = distributed.total() - len(distributed)
+    # If the sampler draws with replacement, then repeated samples are no mistake. But it is one if
+    # the ranks repeat nothing, as when a DistributedSampler has replaced a weighted sampler.
+    if expected_repeats := reference.total() - len(reference):
+        return repeats < world_size and expected_repeats >= _BEYOND_CHANCE + 2 * world_size
     # Padding repeats a few samples, but only in the last batch.
     unpadded = Counter(chain(*(planned.batches[:-1] if planned.is_complete else planned.batches)))
-    repeats = distributed.total() - len(distributed)
     return len(unpadded) < unpadded.total() or repeats >= batch_size + world_size
 
 
@@ -390,4 +422,5 @@ def _mismatch(planned: Epoch, sampled: Batches, steps_before: int, stack: Stack)
     repeated = sorted(i for i, count in distributed.items() if count > max(reference[i], 1))
     missed = sorted(reference - distributed) if planned.is_complete else []
     totals = distributed.total(), reference.total()
-    return EpochMismatch(steps_before, stack, *totals, repeated, missed)
+    has_repeats = len(reference) < reference.total()
+    return EpochMismatch(steps_before, stack, *totals, repeated, missed, has_repeats)

@@ -7,6 +7,7 @@ these modules between them:
     batches.py     joins the ranks' batches into the batches for the reference run
     training.py    finds the first optimizer step that differs, and the reason
     samples.py     decides what it means if the two runs trained on different samples
+    order.py       decides whether it was fair to give one process the ranks' order of samples
     randomness.py  decides whether random numbers can explain a step that differs
     schedules.py   checks a learning rate schedule against the job as it is written
     messages.py    the text of the findings about training
@@ -21,7 +22,7 @@ This file holds the last step, which sums up what those modules found.
 
 from dataclasses import dataclass
 
-from ddplab._compare.verdict import randomness, samples, training
+from ddplab._compare.verdict import order, randomness, samples, training
 from ddplab._compare.verdict.runs import RunPair
 from ddplab._trace import words
 from ddplab._trace.findings import Comparison, Finding, Verdict
@@ -45,7 +46,10 @@ def inconclusive(reason: str) -> Conclusion:
 def conclude(pair: RunPair, finding: Finding | None, why_inconclusive: str = "") -> Conclusion:
     """Sum up the checks. The runs agree only if some step or result was really compared."""
     # Each of these looks for a mistake that one of our own adjustments would hide.
-    doubts = randomness.repeated_draws, _other_start, _unchecked_samples, _other_mode
+    doubts = (
+        *(randomness.repeated_draws, _other_start, _unchecked_samples, _other_mode),
+        *(randomness.unseen_generator, order.why_unfair),
+    )
     why_inconclusive = why_inconclusive or next(filter(None, (ask(pair) for ask in doubts)), "")
     reason = "" if finding else why_inconclusive
     if not (finding or reason or pair.steps_compared or pair.results_compared):

@@ -17,6 +17,7 @@ from collections import Counter
 from ddplab._compare.records import RankRecord, StepRecord
 from ddplab._compare.verdict import samples
 from ddplab._compare.verdict.runs import RunPair
+from ddplab._diagnose.randomness import SAME_NUMBERS
 from ddplab._trace import words
 from ddplab._trace.events import Stack
 
@@ -53,9 +54,9 @@ def has_no_equivalent(pair: RunPair, index: int) -> bool:
 
 
 def may_explain_the_gradient(pair: RunPair, index: int) -> bool:
-    """Whether the ranks' draws were replayed, but perhaps for the wrong samples."""
-    step = pair.reference.rank0.steps[index]
-    return step.randomness.was_replayed and not _have_same_outputs(pair, index)
+    """Whether draws were perhaps replayed for the wrong samples, or could not be seen at all."""
+    found = pair.reference.rank0.steps[index].randomness
+    return found.has_own_generator or (found.was_replayed and not _have_same_outputs(pair, index))
 
 
 def is_lined_up(pair: RunPair, index: int) -> bool:
@@ -80,22 +81,62 @@ def note(pair: RunPair, indices: list[int]) -> str:
 def repeated_draws(pair: RunPair) -> str:
     """Say where the ranks drew equal numbers for different samples, or return "".
 
-    One process would not do that by itself, so our replay hides a real difference, and we must not
-    say that the runs agree. A small mask can be equal by chance, so a line counts only if its draws
-    were equal in nearly every step.
+    One process would not do that by itself. So by copying the ranks' numbers, or by skipping their
+    steps, we hide a real difference, and we must not say that the runs agree.
     """
-    steps = [step for step in pair.reference.rank0.steps if step.randomness.was_replayed]
-    counts = Counter(site for step in steps for site in step.randomness.repeated_on_ranks)
-    sites = sorted((site for site, n in counts.items() if n >= max(0.9 * len(steps), 2)), key=str)
-    if not sites:
+    steps = pair.reference.rank0.steps
+    if lines := _lines_with_equal_draws(steps):
+        where = words.at_line(lines[0])
+    elif loaders := _users_of_equal_generators(pair):
+        where = f" in the DataLoader{words.at_line(loaders[0])}" if loaders[0] else " in training"
+    else:
         return ""
     return (
-        f"the ranks drew the same random numbers for different samples{words.at_line(sites[0])}, "
-        "which one process would not do. ddplab could compare the gradients only by repeating "
-        "those numbers on one process too. Repeated noise is often harmless, but it makes a batch "
-        "less varied. Give each rank its own seed once the model and the data are set up, and "
-        "compare again."
+        f"the ranks drew {SAME_NUMBERS} for different samples{where}, which one process would not "
+        "do. Repeated noise or augmentation is often harmless, but it makes a batch less varied. "
+        "Give that generator a different seed on each rank, once the model and the data are set "
+        "up, and compare again."
     )
+
+
+def unseen_generator(pair: RunPair) -> str:
+    """If a loader's samples are random and we saw no generator, the ranks may share its seed."""
+    reference = pair.reference.rank0
+    seen = {use.loader for record in pair.all_records for use in record.generator_uses}
+    stacks = (reference.loaders[key][0] for key in sorted(reference.random_loaders))
+    if (stack := next((stack for stack in stacks if stack not in seen), None)) is None:
+        return ""
+    return (
+        f"the DataLoader{words.at_line(stack)} gives different values each time that it loads a "
+        "sample, but ddplab found no random generator behind them. So it cannot check that each "
+        "rank gets other random numbers. Switch that randomness off, and compare again."
+    )
+
+
+def _lines_with_equal_draws(steps: list[StepRecord]) -> list[Stack]:
+    """A small mask can be equal by chance, so it counts only if it is equal in nearly all steps."""
+    replayed = [step.randomness.repeated_on_ranks for step in steps if step.randomness.was_replayed]
+    counts = Counter(site for repeated in replayed for site in repeated)
+    often = {site for site, count in counts.items() if count >= max(0.9 * len(replayed), 2)}
+    surely = {site for repeated in replayed for site, is_sure in repeated.items() if is_sure}
+    return sorted(often | surely, key=str)
+
+
+def _users_of_equal_generators(pair: RunPair) -> list[Stack]:
+    """The loaders that began in one random state on ranks with different data. () is the steps."""
+    reference = pair.reference.rank0
+    hidden = {reference.loaders[key][0] for key in reference.random_loaders}
+    hidden |= {()} if pair.has_trained_differently else set()
+    # If one process made the very same draw for a global batch, the ranks are meant to share it.
+    for_all = reference.generator_uses if pair.alignment.micro_batches == 1 else set()
+    data: dict[tuple[Stack, int], set[int]] = {}
+    for rank, record in enumerate(pair.distributed.records):
+        # Under tensor parallelism, several ranks have the same samples, and need the same numbers.
+        own_data = (record.steps and record.steps[0].inputs.hash_sum) or rank
+        for use in record.generator_uses - for_all:
+            if use.loader in hidden and not (use.is_default and record.was_given_one_seed):
+                data.setdefault((use.loader, use.before), set()).add(own_data)
+    return sorted({loader for (loader, _), found in data.items() if len(found) > 1}, key=str)
 
 
 def _sources_not_replayed(pair: RunPair, index: int) -> tuple[set[Stack], set[Stack]]:

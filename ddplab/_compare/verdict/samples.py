@@ -136,6 +136,8 @@ def explain_epoch(pair: RunPair, mismatch: EpochMismatch, step_number: int) -> F
         "ddplab compared the ranks' samples with the samples that one process drew. Padding and "
         "`drop_last` do not explain the difference."
     )
+    if mismatch.draws_with_replacement:
+        why = f"One process draws some samples several times in an epoch. {why}"
     distributed, reference = mismatch.distributed_samples, mismatch.reference_samples
     if distributed != reference:
         why = f"The ranks drew {distributed:,} samples, and one process drew {reference:,}. {why}"
