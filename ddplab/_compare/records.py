@@ -365,6 +365,9 @@ class RankRecord:
     # For each DataLoader, this holds the place where it was made, and its epochs.
     loaders: dict[LoaderKey, tuple[Stack, list[Epoch]]] = field(default_factory=dict)
     epoch_mismatch: EpochMismatch | None = None
+    # In a reference run, each training batch adds True if it had the same values as the ranks'
+    # batches, apart from padding, and otherwise False.
+    batch_matches: set[bool] = field(default_factory=set)
     # In a reference run, these loaders gave random samples.
     random_loaders: set[LoaderKey] = field(default_factory=set)
     # In a reference run, these loaders got the ranks' order of samples in place of their own.

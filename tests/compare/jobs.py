@@ -133,10 +133,10 @@ class Texts(nn.Module):
         return self.head(self.embed(tokens).sum(1))
 
     @staticmethod
-    def loader():
+    def loader(end=None):
         def pad(samples):
             texts, labels = zip(*samples, strict=True)
-            return nn.utils.rnn.pad_sequence(texts, True, 1), torch.tensor(labels)
+            return nn.utils.rnn.pad_sequence(texts, True, 1)[:, :end], torch.tensor(labels)
 
         texts = [(2 + (torch.arange(1 + n % 11) * n) % 18, n % 3) for n in range(48)]
         return sharded(texts, collate_fn=pad)

@@ -169,6 +169,14 @@ FAULTY = {
         1,
         "exactly half of the gradient on one process",
     ),
+    "a summed loss, on padded texts without their last column": (
+        unevaluated(loss=jobs.summed, model=jobs.Texts, loader=lambda: jobs.Texts.loader(-1)),
+        *("gradient", 1, "the gradient on 2 ranks"),
+    ),
+    "gradients averaged by hand, from different starts": (
+        Job(wrap=lambda model: model, before_step=average_by_hand),
+        *("gradient", 1, "rank 1 began that step with other weights"),
+    ),
     "a summed loss under FSDP": (
         Job(loss=jobs.summed, wrap=jobs.fully_sharded),
         *("gradient", 1, "exactly half"),

@@ -285,8 +285,11 @@ class LoaderHooks:
             return
         if progress.planned is None:
             return
-        saved = self._saved_batch(progress, tensors)
-        if saved and all(map(np.array_equal, saved, map(tape.view, tensors))):
+        by_rank = self._saved_by_rank(progress, len(tensors))
+        saved = self._joined(by_rank, progress, tensors)
+        is_equal = bool(saved and all(map(np.array_equal, saved, map(tape.view, tensors))))
+        self._record.batch_matches.add(is_equal or _is_only_padded_further(tensors, by_rank))
+        if is_equal:
             return
         is_random = self._is_random(progress.key, state)
         may_take = is_random if progress.has_planned_indices else config.alignment.takes_all_batches
@@ -320,18 +323,22 @@ class LoaderHooks:
         else:
             self._record.unchecked_loaders.add(key)
 
-    def _saved_batch(
-        self, progress: _Progress, like: list[torch.Tensor]
+    def _saved_by_rank(self, progress: _Progress, count: int) -> list[list[tape.Array]]:
+        """Each rank's batch for this step, or [] unless each was saved with `count` tensors."""
+        number = progress.batches_given // self._context.config.alignment.micro_batches
+        if not progress.planned or number >= len(progress.planned.on_tape):
+            return []
+        by_rank = [self._store.read(*place)[0] for place in progress.planned.on_tape[number]]
+        return by_rank if all(len(arrays) == count for arrays in by_rank) else []
+
+    def _joined(
+        self, by_rank: list[list[tape.Array]], progress: _Progress, like: list[torch.Tensor]
     ) -> list[tape.Array] | None:
         """The ranks' batches, joined. Returns None unless that gives the shapes of `like`."""
+        if not by_rank:
+            return None
         pieces = self._context.config.alignment.micro_batches
-        number, piece = divmod(progress.batches_given, pieces)
-        if not progress.planned or number >= len(progress.planned.on_tape):
-            return None
-        by_rank = [self._store.read(*place)[0] for place in progress.planned.on_tape[number]]
-        if any(len(arrays) != len(like) for arrays in by_rank):
-            return None
-        joined = []
+        piece, joined = progress.batches_given % pieces, []
         for tensor, *parts in zip(like, *by_rank, strict=True):
             if not tensor.dim() or any(part.shape[1:] != tensor.shape[1:] for part in parts):
                 return None
@@ -356,6 +363,22 @@ class LoaderHooks:
         for epoch, _ in self._feeding.values():
             epoch.was_trained_on = True
         self._feeding.clear()
+
+
+def _is_only_padded_further(own: list[torch.Tensor], by_rank: list[list[tape.Array]]) -> bool:
+    """Whether each rank's batch is a part of this global batch, cut to that rank's longest row."""
+    if not (own and by_rank):
+        return False
+    for whole, *parts in zip(map(tape.view, own), *by_rank, strict=True):
+        if not whole.ndim or any(part.ndim != whole.ndim for part in parts):
+            return False
+        ends = np.cumsum([len(part) for part in parts])
+        for part, rows in zip(parts, np.split(whole, ends[:-1]), strict=True):
+            length = part.shape[1] if part.ndim > 1 else 0
+            cuts = [rows[:, :length], rows[:, -length:]] if length else [rows]
+            if not any(np.array_equal(part, cut) for cut in cuts):
+                return False
+    return True
 
 
 def _first_samples(state: dict[str, Any]) -> list[int]:

@@ -39,8 +39,9 @@ def gradient(pair: RunPair, step: StepRecord, difference: StepDifference, point:
             )
         if round(1 / ratio) == pair.world_size:
             fix = (
-                "take the mean over each rank's samples. If you do want a sum, or if you divide by "
-                "a count over all ranks, multiply the loss by the world size."
+                "make each rank's loss the mean over that rank's own samples. If the loss is meant "
+                "to be a sum, or is already divided by the world size or by a count over all "
+                "ranks, multiply it by the world size."
             )
         elif round(ratio) == pair.world_size:
             fix = "divide the loss, or the summed gradients, by the world size."
@@ -195,6 +196,21 @@ def other_replica(pair: RunPair, step: StepRecord, rank: int) -> Finding:
     )
 
 
+def other_start(pair: RunPair, step: StepRecord, rank: int) -> Finding:
+    """The gradient differs, and `rank` computed its part with other weights than rank 0."""
+    return _finding(
+        pair,
+        "gradient",
+        step.number,
+        f"step {step.number:,}{words.at_line(step.stack)} has a different gradient "
+        f"{pair.on_ranks} than on one process, and rank {rank} began that step with other weights "
+        "than rank 0.",
+        "So the ranks are not training the same model.",
+        "broadcast rank 0's weights before training, as DDP does." if step.number == 1 else "",
+        step.stack,
+    )
+
+
 def buffers(pair: RunPair, step_number: int, names: list[str], affected: str) -> Finding:
     """`affected` names the gradient or the number that was wrong because of these buffers."""
     steps = pair.reference.rank0.steps
@@ -207,8 +223,8 @@ def buffers(pair: RunPair, step_number: int, names: list[str], affected: str) ->
         f"process{words.at_line(stack)}, and {affected} depends on those values.",
         "When ddplab gave rank 0's buffers to the one-process run, the difference went away. DDP "
         "does not average buffers. By default, it copies rank 0's buffers to the other ranks.",
-        "all_reduce the batch's statistics before you update these buffers, so that the buffers "
-        "reflect all ranks' samples.",
+        "update these buffers from all ranks' samples. First all_reduce the batch's statistics, or "
+        "all_gather its values if the buffer stores them.",
         stack,
     )
 

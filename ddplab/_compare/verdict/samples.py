@@ -39,7 +39,15 @@ def are_same(pair: RunPair, index: int) -> bool:
         epochs = chain.from_iterable(e for _, e in pair.distributed.rank0.loaders.values())
         has_indices = any(epoch.was_trained_on and epoch.dataset_length for epoch in epochs)
         return has_indices and pair.reference.rank0.epoch_mismatch is None
-    return have_same_inputs(pair.distributed.inputs_at(index), inputs)
+    by_rank = pair.distributed.inputs_at(index)
+    # With `tokens[:, :-1]`, more padding also lets a short text keep its last token. The model's
+    # inputs then differ by more than padding, so we go by the batches that the loaders made.
+    is_padded_further = (
+        pair.reference.rank0.batch_matches == {True}
+        and sum(len(one.samples) for one in by_rank) == len(inputs.samples)
+        and sum(one.element_count for one in by_rank) < inputs.element_count
+    )
+    return is_padded_further or have_same_inputs(by_rank, inputs)
 
 
 def is_uneven_last_batch(pair: RunPair, index: int, full_batch: int) -> bool:
@@ -51,7 +59,7 @@ def is_uneven_last_batch(pair: RunPair, index: int, full_batch: int) -> bool:
     by_rank, inputs = pair.distributed.inputs_at(index), pair.reference.rank0.steps[index].inputs
     if not 0 < len(inputs.samples) < full_batch:
         return False
-    if have_same_inputs(by_rank, inputs):
+    if are_same(pair, index):
         has_idle_ranks = len(by_rank) < len(pair.distributed.inputs_at(0))
         return has_idle_ranks or len({len(one.samples) for one in by_rank}) > 1
     distributed, reference = sample_counts(by_rank), sample_counts([inputs])
@@ -208,9 +216,10 @@ def _explain_choice_of_samples(pair: RunPair, index: int) -> Finding:
     distributed, reference = _samples_at(pair, index)
     if not are_known(pair, index) and not (began_alike and len(distributed) < len(reference)):
         raise Inconclusive(
-            f"{_at(step)}, the ranks trained on samples that one process never had. This happens "
-            "when each rank generates or augments its data with a seed of its own. To compare the "
-            "training, generate the data from one seed, and switch that augmentation off."
+            f"{_at(step)}, the ranks' models got values that the model on one process never got, "
+            "and ddplab cannot tell why. A correct job does that too, if each rank generates or "
+            "augments its data with a seed of its own. In that case, generate the data from one "
+            "seed, switch that augmentation off, and compare again."
         )
     if not _whole_run_shows_a_bug(pair, began_alike):
         raise Inconclusive(

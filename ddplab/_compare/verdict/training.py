@@ -236,16 +236,18 @@ def _starts_of_lasting_gaps(pair: RunPair, points: list[Point]) -> set[int]:
     }
 
 
-def _rank_with_other_weights(pair: RunPair, index: int) -> int:
-    """A rank whose weights differ from rank 0's after this step, or 0 if there is no such rank."""
+def _rank_with_other_weights(pair: RunPair, index: int, *, before: bool = False) -> int:
+    """A rank whose weights differ from rank 0's after this step, or before it. 0 means none."""
     by_rank = [record.steps for record in pair.distributed.records]
     # Under torch's Join, ranks take different numbers of steps, so their steps cannot be matched.
     if len(set(map(len, by_rank))) > 1 or index >= len(by_rank[0]):
         return 0
-    if (expected := by_rank[0][index].weight_squares) is None:
+    steps = [of_a_rank[index] for of_a_rank in by_rank]
+    squares = [step.weight_squares_before if before else step.weight_squares for step in steps]
+    if (expected := squares[0]) is None:
         return 0
-    for rank, steps in enumerate(by_rank):
-        if abs((steps[index].weight_squares or expected) - expected) > 1e-5 * expected:
+    for rank, own in enumerate(squares):
+        if abs((own or expected) - expected) > 1e-5 * expected:
             return rank
     return 0
 
@@ -276,6 +278,8 @@ def _explain_step(
         return messages.update(pair, step, difference)
 
     # The gradient differs. Try each known cause, and blame the loss only if none of them fits.
+    if rank := _rank_with_other_weights(pair, index, before=True):
+        return messages.other_start(pair, step, rank)
     if not samples.are_same(pair, index):
         is_noisy = step.randomness.before_forward and not samples.are_known(pair, index)
         if is_noisy and not reference.epoch_mismatch:
