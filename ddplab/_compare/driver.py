@@ -104,6 +104,11 @@ class _Driver:
                 or "the run on several ranks has a problem of its own. Fix that problem first, and "
                 "then compare again.",
             )
+            if report.status == "ok" and report.findings:
+                report.notes.append(
+                    "because of this problem, ddplab has not compared the job with one process. To "
+                    f"compare it anyway, pass `--ignore {report.findings[0].kind}`."
+                )
             return
         try:
             conclusion = self._compare_with_one_process(launched, config)
@@ -327,6 +332,11 @@ def _read_records(launched: Launched, config: RunConfig) -> FinishedRun:
         )
     if report.status != "ok":
         cause = report.findings[0].message if report.findings else f"it ended as {report.status}."
+        # The error of a DataLoader's worker holds a whole traceback, which ends with the cause.
+        if error := report.trace.ranks[0].error:
+            _, is_nested, original = error.message.rpartition(f"\n{error.type}: ")
+            first_line = words.cut_short(original.partition("\n")[0])
+            cause += f" The original error says `{first_line}`." if is_nested else ""
         raise Inconclusive(f"the job does not finish on one process: {cause}")
     if errors := [record.hook_error for record in records if record.hook_error]:
         raise Inconclusive(f"ddplab could not follow this job ({errors[0]}).")

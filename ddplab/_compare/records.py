@@ -250,6 +250,7 @@ class StepRecord:
 
     # Steps count from 1. Optimizers that step after the same backward pass share one number.
     number: int
+    optimizer_id: int
     stack: Stack
     backward_stack: Stack
     inputs: ModelInputs

@@ -95,9 +95,10 @@ def test_an_evaluation_whose_result_cannot_be_read_is_inconclusive(tmp_path):
     assert run.comparison == "inconclusive" and "found no result of that evaluation" in text, text
 
 
+@pytest.mark.parametrize("is_renamed", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("are_names_distinct", [True, False])
 def test_files_in_which_the_ranks_hand_over_their_parts_are_no_results(
-    are_names_distinct, tmp_path
+    are_names_distinct, is_renamed, tmp_path
 ):
     @torch.no_grad()
     def predict(rank):
@@ -106,7 +107,9 @@ def test_files_in_which_the_ranks_hand_over_their_parts_are_no_results(
         for turn in range(dist.get_world_size()):
             if turn == rank:
                 name = f"part_{rank * are_names_distinct}.txt"
-                (tmp_path / name).write_text(" ".join(map(str, scores.tolist())))
+                file = tmp_path / (f"unfinished_{rank}" if is_renamed else name)
+                file.write_text(" ".join(map(str, scores.tolist())))
+                file.rename(tmp_path / name)
             dist.barrier()
         if rank == 0:
             merged = [float(x) for part in tmp_path.iterdir() for x in part.read_text().split()]
@@ -115,6 +118,18 @@ def test_files_in_which_the_ranks_hand_over_their_parts_are_no_results(
     run, text = compare(predict)
     assert run.comparison == ("agrees" if are_names_distinct else "differs"), text
     assert "`score`" in text and "own value" not in text, text
+
+
+@pytest.mark.slow
+def test_a_file_with_one_ranks_share_of_the_predictions_is_not_called_wrong(tmp_path):
+    @torch.no_grad()
+    def predict(rank):
+        torch.manual_seed(0)
+        scores = network()(torch.randn(9, 6)[rank :: dist.get_world_size()])[:, 0]
+        (tmp_path / f"part_{rank}.txt").write_text(" ".join(map(str, scores.tolist())))
+
+    run, text = compare(predict)
+    assert run.comparison == "inconclusive" and "may write a part" in text, text
 
 
 def test_a_result_that_all_ranks_write_to_one_file_counts_even_if_the_job_reads_it(tmp_path):

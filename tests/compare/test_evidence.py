@@ -132,3 +132,33 @@ def test_parameters_are_grouped_by_the_ratio_of_their_gradients():
         "For `weight` and `bias`, the gradient is exactly half of the gradient on one process.",
         "For `scale`, the gradient is equal to the gradient on one process.",
     ], text
+
+
+@pytest.mark.slow
+def test_a_ranks_own_loss_is_not_traced_to_two_steps_whose_losses_happen_to_have_that_ratio():
+    def work(rank):
+        model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1, bias=False))
+        optimizer = torch.optim.SGD(model.parameters(), 0.0)
+        nn.init.ones_(model.module.weight)
+        for batch in torch.tensor([[1.1, 1.5], [1.7, 1.6], [3.3 / 2.6 - 0.25, 2.0]]):
+            optimizer.zero_grad()
+            loss = model(batch[rank :: dist.get_world_size(), None]).mean()
+            loss.backward()
+            optimizer.step()
+            dist.all_reduce(loss.detach().clone())
+        print(
+            f"loss {loss + 0.25:.4f}"
+        )  # On rank 0, that is the sum of step 2 over that of step 1.
+
+    run, text = compare(work)
+    assert run.comparison == "agrees", text
+
+
+def test_a_setting_that_is_printed_before_the_training_is_not_listed_as_a_result():
+    def work(rank):
+        dist.broadcast(torch.ones(1), 0)
+        print("beta 0.98")
+        Job(evaluate=lambda model: 0.0)(rank)
+
+    run, text = compare(work)
+    assert run.comparison == "agrees" and "beta" not in run.checked, text

@@ -258,6 +258,24 @@ def test_a_faulty_job_parts_where_it_should(name):
     assert finding.sites[0].stack[0].file.endswith("jobs.py")
 
 
+@pytest.mark.slow
+def test_an_unshared_optimizer_beside_a_shared_one_is_not_taken_for_local_sgd():
+    def work(rank):
+        models = seeded(), seeded()
+        optimizers = [torch.optim.SGD(model.parameters(), 0.1) for model in models]
+        for x, y in sharded(data()):
+            for model, optimizer in zip(models, optimizers, strict=True):
+                optimizer.zero_grad()
+                F.cross_entropy(model(x), y).backward()
+                if model is models[1]:
+                    average_by_hand(model)
+                optimizer.step()
+
+    run, text = compare(work)
+    assert run.comparison == "differs" and run.findings[0].step == 1, text
+    assert "After this step, rank 1 has other weights" in text, text
+
+
 def own_order():
     generator = torch.Generator().manual_seed(dist.get_rank())
     mine = torch.arange(48)[dist.get_rank() :: world()]

@@ -224,6 +224,16 @@ def reset_momentum_on_rank_zero(rank, model, optimizer):
         optimizer.state.clear()
 
 
+def skip_a_step_on_rank_zero(rank):
+    model = DDP(nn.Linear(4, 2))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(4):
+        optimizer.zero_grad()
+        model(torch.randn(2, 4)).sum().backward()
+        if (rank, step) != (0, 1):
+            optimizer.step()
+
+
 def sync_only_the_first(model, number):
     return model.no_sync() if number else contextlib.nullcontext()
 
@@ -236,6 +246,10 @@ DIVERGING = {
     "the optimizer's state": (
         lambda rank: train(rank, reset_momentum_on_rank_zero),
         *("differed in the optimizer's state.", "momentum", "optimizer.state.clear()"),
+    ),
+    "a skipped step": (
+        skip_a_step_on_rank_zero,
+        *("differed in the weights.", "rank 1 has taken 2 optimizer steps, but rank 0 only 1", ""),
     ),
     "an edited gradient": (
         lambda rank: train(rank, before_step=lambda r, m: m.module.bias.grad.add_(r)),

@@ -115,6 +115,7 @@ class OutputHooks(Observer):
         patch("torch:save")(self._save)
         patch("numpy:savetxt")(_savetxt)
         sys.addaudithook(self._notice_a_display)
+        sys.addaudithook(self._follow_a_rename)
         for target, how in _LOGGERS.items():
             self._patch_once_imported(target, functools.partial(self._log, *how))
         self._patch_once_imported("wandb:init", self._start_wandb)
@@ -184,6 +185,12 @@ class OutputHooks(Observer):
         stream = _Stream(path, os.path.abspath(path))
         vars(watched).update(mode=mode, on_text=functools.partial(self._read, stream))
         return watched
+
+    def _follow_a_rename(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """A careful job writes a file under a temporary name, and reads it under the final one."""
+        if event == "os.rename":
+            old, new = (os.path.abspath(os.fsdecode(path)) for path in arguments[:2])
+            self._writers[new] = self._writers.pop(old, set())
 
     def _notice_a_display(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == DISPLAY_EVENT:

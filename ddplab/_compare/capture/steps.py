@@ -157,6 +157,7 @@ class OptimizerHooks:
         if record.step_calls == len(record.steps) < _MAX_STEPS and has_room:
             step = StepRecord(
                 record.last_step_number,
+                id(optimizer),
                 self._context.here(),
                 self._forwards.backward_stack,
                 self._inputs,

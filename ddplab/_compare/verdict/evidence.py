@@ -65,6 +65,16 @@ class Source(NamedTuple):
     def is_direct(self) -> bool:
         return not isinstance(self.divisor, _Element)
 
+    @property
+    def is_plausible(self) -> bool:
+        """A divisor is a count, or covers the same forward passes as the sum that it divides.
+
+        Among the losses of 24 steps, the ratio of some two would match many a number by chance.
+        """
+        if not isinstance(self.divisor, _Element) or float(self.divisor.result).is_integer():
+            return True
+        return self.divisor.reduction.forwards == self.element.reduction.forwards
+
     def apply(self, value: float) -> float:
         divisor = self.divisor.result if isinstance(self.divisor, _Element) else self.divisor
         return self.scale * value / divisor if divisor else math.nan
@@ -85,7 +95,7 @@ def source_of(pair: RunPair, number: Number, totals: Sequence[int] = ()) -> Sour
             for source in (Source(element, scale, divisor) for divisor in some for scale in scales):
                 value = source.apply(element.result)
                 is_exact = value == number.scalar and value > 1
-                if number.shows(value) and (number.digits >= 3 or is_exact):
+                if number.shows(value) and (number.digits >= 3 or is_exact) and source.is_plausible:
                     return source
     return None
 

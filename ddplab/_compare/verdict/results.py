@@ -22,13 +22,13 @@ be a result, the comparison is inconclusive, and the user settles it by naming t
 import math
 import re
 import shlex
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 import numpy as np
 
 from ddplab._compare import differences
-from ddplab._compare.records import Evaluation, Influence, Probe, RankRecord, Rerun
+from ddplab._compare.records import Evaluation, Influence, Probe, RankRecord, Rerun, Writer
 from ddplab._compare.verdict import evidence, expected
 from ddplab._compare.verdict.evaluations import Evaluations
 from ddplab._compare.verdict.numbers import Number, Statement, counterparts, numbers_in
@@ -88,6 +88,7 @@ class ResultCheck:
             key=lambda number: (number.rank > 0, number.is_words, number.output.steps)
         )
         self._progress = self._statements_about_progress()
+        self._writers_of_shards = self._find_writers_of_shards()
         steps = pair.distributed.rank0.step_calls
         self._during_training = {key.statement for _, key in self._numbers if key.steps < steps}
         self._narrow_down()
@@ -292,6 +293,12 @@ class ResultCheck:
             if self._evaluations.were_under_way_at(number, is_reference=is_reference)
         }
 
+    def _find_writers_of_shards(self) -> set[Writer | None]:
+        """The lines at which several ranks each write fewer numbers than one process does."""
+        counts = Counter((n.output.writer, n.rank) for n in self._numbers.values())
+        whole = Counter(n.output.writer for n in self._references.values() if n.output.writer)
+        return {w for w, total in whole.items() if all(0 < counts[w, r] < total for r in (0, 1))}
+
     def _has_final_result(self, number: Number) -> bool:
         """Whether another line reports a result that agrees, once the evaluation has gone on."""
         return any(
@@ -384,6 +391,8 @@ class ResultCheck:
             return ""
         if number.output.writer in pair.exchanges_by_file:
             return "Every rank writes to that file, so the number may be meant as one rank's part."
+        if number.output.writer in self._writers_of_shards:
+            return "Each rank writes fewer numbers there than one process, so it may write a part."
         if number.is_words and not self._evaluations.was_reduced_by(number, number):
             return "That text may be meant as an example from one rank's samples."
         if self._is_evaluated(number):
@@ -466,7 +475,8 @@ class ResultCheck:
                 return has_no_model and bool(evidence.source_of(self._pair, number))
             if expected.describes_the_layout(self._pair, number, self._counterparts[number]):
                 return False
-            return not number.text or has_no_model or self._may_be_global(number)
+            is_measured = number.output.forwards > 0 and self._may_be_global(number)
+            return not number.text or has_no_model or is_measured
 
         last = {number.key.statement: number for number in self._agreeing}.values()
         names = (f"`{n.name}`" if n.name else str(n) for n in filter(is_a_result, last))
@@ -477,7 +487,12 @@ class ResultCheck:
         """Notes for the report that say which numbers were set aside, and why."""
         notes = []
         for reason, numbers in self._set_aside.items():
-            names = words.first_few(list(dict.fromkeys(map(str, numbers))), 4)
+            # A job may call both its training loss and its validation loss just `loss`.
+            listed = (
+                f"other values of {one}" if str(one) in self._pair.results_compared else str(one)
+                for one in numbers
+            )
+            names = words.first_few(list(dict.fromkeys(listed)), 4)
             notes.append(f"these numbers were not compared, because {reason}: {names}.")
         if ignored := self._selection.ignored:
             names = words.listing([f"`{name}`" for name in ignored])

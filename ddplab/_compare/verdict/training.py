@@ -109,13 +109,22 @@ def why_gradients_are_not_shared(pair: RunPair) -> str:
     Rank 0's gradient differs from that of one process, but the averaged weights may well agree.
     """
     index = first_large_gap(pair)
-    if index is None or any(len(one.steps) <= index + 1 for one in pair.distributed.records):
+    if index is None:
+        return ""
+    steps = pair.distributed.rank0.steps  # In a GAN, the very next step is another optimizer's.
+    later = (
+        n
+        for n in range(index + 1, len(steps))
+        if steps[n].optimizer_id == steps[index].optimizer_id
+    )
+    following = next(later, len(steps))
+    if any(len(one.steps) <= following for one in pair.distributed.records):
         return ""
     after = {one.steps[index].weight_squares for one in pair.distributed.records}
-    next_time = {one.steps[index + 1].weight_squares_before for one in pair.distributed.records}
+    next_time = {one.steps[following].weight_squares_before for one in pair.distributed.records}
     if len(after) == 1 or len(next_time) > 1 or None in next_time:
         return ""
-    step = pair.distributed.rank0.steps[index]
+    step = steps[index]
     return (
         f"the ranks had different weights after step {step.number:,}{words.at_line(step.stack)}, "
         "and the job then made them equal again. ddplab can compare only a job whose ranks "
@@ -304,7 +313,10 @@ def _explain_step(
             raise Inconclusive(messages.random_numbers(step))
     if buffers := first_differing_buffers(pair, index):
         return NeedsBuffers(index, buffers)
-    return messages.gradient(pair, step, difference, point)
+    finding = messages.gradient(pair, step, difference, point)
+    if rank := _rank_with_other_weights(pair, index):
+        finding.evidence.append(f"After this step, rank {rank} has other weights than rank 0.")
+    return finding
 
 
 def _notes_on_uncompared_steps(pair: RunPair, points: list[Point]) -> list[str]:

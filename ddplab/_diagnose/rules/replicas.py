@@ -130,7 +130,8 @@ def _finding(trace: Trace, steps: dict[int, Step], last_equal: dict[int, Step]) 
         sites.place([r], step.stack, "has different weights" if r in odd else "stepped")
     within = {r: iteration_of(step, every[r]) for r, step in steps.items()}
     follows_a_check = equal_at >= number - 1 or first.number == 1
-    why, fix = _reason(trace, steps, within, names, follows_a_check)
+    skipped = _skipped_steps(steps, last_equal)
+    why, fix = skipped or _reason(trace, steps, within, names, follows_a_check)
     loads = words.group_by(steps, lambda r: steps[r].before.loaded_at)
     for stack, ranks in loads.items():
         if stack and _differs(steps, "weights"):
@@ -178,6 +179,22 @@ def _one_sided_lines(trace: Trace, steps: dict[int, Step]) -> list[str]:
     position = bisect.bisect_left(trace.sequence(stream, rank), step.calls)
     points = search.branches_that_differed(trace, stream, position)
     return observations.one_sided_lines(trace, observations.by_relevance(trace, points, ()))
+
+
+def _skipped_steps(steps: dict[int, Step], last_equal: dict[int, Step]) -> tuple[str, str] | None:
+    """The `why` and `fix` if some rank has missed a step since the weights were last equal."""
+    taken = {
+        r: s.number - (last_equal[r].number if r in last_equal else 0) for r, s in steps.items()
+    }
+    fewest, most = (choose(taken, key=taken.__getitem__) for choose in (min, max))
+    if taken[fewest] == taken[most] or not _differs(steps, "weights"):
+        return None
+    return (
+        f"Since the weights were last equal, rank {most} has taken "
+        f"{words.plural(taken[most], 'optimizer step')}, but rank {fewest} only {taken[fewest]}.",
+        "take or skip each step on all ranks together. If a rank's own loss decides that, "
+        "all_reduce the loss first.",
+    )
 
 
 def _reason(
