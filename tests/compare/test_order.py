@@ -66,6 +66,11 @@ CASES = {
         "batches hold other samples",
     ),
     "neither shuffles": (loader_with(in_order, in_order), "agrees", "12 steps"),
+    "neither shuffles, and the ranks pad their last batch": (
+        lambda: DataLoader(data(49), 4, sampler=in_order(data(49))),
+        "agrees",
+        "14 steps",
+    ),
     "both repeat their order": (loader_with(shuffled_once, shuffled_once), "agrees", "12 steps"),
     "both draw by weight": (loader_with(weighted, weighted), "agrees", "12 steps"),
 }

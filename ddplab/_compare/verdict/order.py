@@ -12,7 +12,7 @@ the indices that each run's sampler drew by itself, and count how many different
 """
 
 from collections.abc import Iterator
-from itertools import chain, islice, pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 from ddplab._compare.records import Epoch
@@ -21,7 +21,9 @@ from ddplab._trace import words
 from ddplab._trace.events import Stack
 from ddplab._trace.findings import KIND, Finding, Site
 
-_ENOUGH = 16  # Fewer indices than this could be in order, or be the same in two epochs, by chance.
+_ENOUGH_SAMPLES = 16  # Fewer samples than this could be in order by chance.
+# Some samplers shuffle only whole batches. With fewer batches, two epochs could be equal by chance.
+_ENOUGH_BATCHES = 6
 
 
 class _Shuffles(NamedTuple):
@@ -31,14 +33,16 @@ class _Shuffles(NamedTuple):
     epochs: int
     distributed: int
     reference: int
-    has_one_dataset: bool  # If each rank has a part of the data, the job may have shuffled those.
+    # There are enough batches, and the runs have the same dataset. If each rank has only a part of
+    # the data, the job may have shuffled those parts itself.
+    is_certain: bool
     was_reordered: bool
 
 
 def less_shuffled(pair: RunPair) -> Finding | None:
-    """A finding if the ranks shuffle their samples less often than one process does."""
-    less = (one for one in _shuffles(pair) if one.distributed < one.reference)
-    if (found := next((one for one in less if one.has_one_dataset), None)) is None:
+    """A finding if the ranks shuffle their samples at most half as often as one process."""
+    less = (one for one in _shuffles(pair) if one.reference >= max(2 * one.distributed, 1))
+    if (found := next((one for one in less if one.is_certain), None)) is None:
         return None
     return Finding(
         KIND,
@@ -77,32 +81,34 @@ def _shuffles(pair: RunPair) -> Iterator[_Shuffles]:
         ]
         if both:
             distributed, alone = zip(*both, strict=True)
+            has_one_dataset = distributed[0].dataset_length == alone[0].dataset_length
             yield _Shuffles(
                 loader=stack,
                 epochs=len(both),
-                distributed=_count_shuffles(distributed, pair.world_size),
-                reference=_count_shuffles(alone, pair.world_size),
-                has_one_dataset=distributed[0].dataset_length == alone[0].dataset_length,
+                distributed=_count_shuffles(distributed),
+                reference=_count_shuffles(alone),
+                is_certain=has_one_dataset and len(distributed[0].batches) >= _ENOUGH_BATCHES,
                 was_reordered=key in reference.reordered_loaders,
             )
 
 
 def _shows_its_order(epoch: Epoch) -> bool:
-    """A stream has no indices, and the order within an epoch's only batch makes no difference."""
-    return len(set(chain(*epoch.batches[1:]))) >= _ENOUGH
+    """Whether `_is_in_order` has enough pairs of indices. A stream has no indices at all."""
+    return len(set(chain(*epoch.batches[1:-1]))) >= _ENOUGH_SAMPLES
 
 
-def _count_shuffles(epochs: tuple[Epoch, ...], world_size: int) -> int:
-    shuffled = (epoch for epoch in epochs if not _is_in_order(epoch, world_size))
-    return len({tuple(islice(chain(*epoch.batches), _ENOUGH)) for epoch in shuffled})
+def _count_shuffles(epochs: tuple[Epoch, ...]) -> int:
+    length = min(len(epoch.batches) for epoch in epochs)  # The last epoch may have been cut short.
+    return len({repr(epoch.batches[:length]) for epoch in epochs if not _is_in_order(epoch)})
 
 
-def _is_in_order(epoch: Epoch, world_size: int) -> bool:
-    """Whether each place in the batch gets a later sample in every step, apart from the padding."""
-    pairs = [pair for batches in pairwise(epoch.batches) for pair in zip(*batches, strict=False)]
-    return sum(later < earlier for earlier, later in pairs) <= min(
-        world_size - 1, len(pairs) / _ENOUGH
-    )
+def _is_in_order(epoch: Epoch) -> bool:
+    """Whether each place in the batch gets a later sample in every step.
+
+    The last batch does not count, since its padding repeats the first samples.
+    """
+    pairs = (zip(*batches, strict=False) for batches in pairwise(epoch.batches[:-1]))
+    return all(earlier <= later for earlier, later in chain(*pairs))
 
 
 def _contrast(pair: RunPair, found: _Shuffles) -> str:

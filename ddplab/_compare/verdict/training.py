@@ -108,16 +108,12 @@ def why_gradients_are_not_shared(pair: RunPair) -> str:
     In local SGD, each rank steps with its own gradient, and the ranks then average their weights.
     Rank 0's gradient differs from that of one process, but the averaged weights may well agree.
     """
-    index = first_large_gap(pair)
-    if index is None:
+    index, steps = first_large_gap(pair), pair.distributed.rank0.steps
+    if index is None or index >= len(steps):
         return ""
-    steps = pair.distributed.rank0.steps  # In a GAN, the very next step is another optimizer's.
-    later = (
-        n
-        for n in range(index + 1, len(steps))
-        if steps[n].optimizer_id == steps[index].optimizer_id
-    )
-    following = next(later, len(steps))
+    # In a GAN, the very next step is another optimizer's.
+    own = [n for n, step in enumerate(steps) if step.optimizer_id == steps[index].optimizer_id]
+    following = next((n for n in own if n > index), len(steps))
     if any(len(one.steps) <= following for one in pair.distributed.records):
         return ""
     after = {one.steps[index].weight_squares for one in pair.distributed.records}
