@@ -156,6 +156,7 @@ def _watch_optimizers(recorder: Recorder) -> None:
             recorder.observers.tell(event, owner)
         return original(owner, *args, **kwargs)
 
+    patch("torch.optim:Optimizer.__init__")(functools.partial(announce, "on_optimizer"))
     patch("torch.amp:GradScaler.step")(functools.partial(announce, "on_scaled_step"))
     patch("torch.nn:Module.load_state_dict")(functools.partial(announce, "on_load"))
 

@@ -411,7 +411,7 @@ class Pass(_Event):
     steps: int  # optimizer steps so far
     stack: Stack
     # Identifies the sampler. Samplers with the same length and seed count as one, until a new model
-    # is created.
+    # or optimizer is created.
     sampler: str
     length: int  # the length of the dataset
     epoch: int

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader
 
-from tests.compare.jobs import Job, compare, data, network
+from tests.compare.jobs import Job, compare, data, network, of_own_shard
 
 
 def reduced(value, op=dist.ReduceOp.SUM):
@@ -77,6 +77,14 @@ def test_the_evaluated_samples_are_counted(length, drop_last, says):
 
     run, text = compare(Job(epochs=1, evaluate=evaluate))
     assert run.comparison == "differs" and says in " ".join(run.findings[0].evidence), text
+
+
+def test_a_rank_that_evaluates_alone_is_not_told_to_call_a_collective():
+    def evaluate(model):
+        return 0.0 if dist.get_rank() else of_own_shard(model.module)
+
+    (finding,) = compare(Job(evaluate=evaluate))[0].findings
+    assert "give this rank all the samples" in finding.fix, finding
 
 
 def test_gathered_labels_are_not_taken_for_the_totals_behind_a_result():

@@ -34,12 +34,12 @@ class Classifier(lightning.LightningModule):
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
 
-def with_lightning(rank, sync_dist):
+def with_lightning(rank, sync_dist, held_out_length=24):
     quiet = {"logger": False, "enable_checkpointing": False}
     trainer = lightning.Trainer(
         accelerator="cpu", devices=2, max_epochs=2, accumulate_grad_batches=2, **quiet
     )
-    model, held_out = Classifier(sync_dist), DataLoader(data(24, seed=1), 4)
+    model, held_out = Classifier(sync_dist), DataLoader(data(held_out_length, seed=1), 4)
     trainer.fit(model, DataLoader(data(49), 4, shuffle=True), held_out)
     trainer.validate(model, held_out)
 
@@ -49,6 +49,11 @@ def test_lightning_agrees_unless_its_validation_is_of_one_shard():
     assert run.comparison == "agrees" and "of 8 steps, and" in run.checked, text
     run, text = compare(with_lightning, args=(False,))
     assert run.findings[0].stage == "output" and "`val_loss`" in run.findings[0].message, text
+
+
+def test_lightnings_sanity_check_may_cover_the_whole_shard_of_each_rank():
+    run, text = compare(with_lightning, args=(True, 16))
+    assert run.comparison == "agrees", text
 
 
 def with_accelerate(rank, trims):

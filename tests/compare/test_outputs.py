@@ -91,6 +91,24 @@ def test_a_training_metric_is_judged_only_if_it_was_reduced():
     assert run.comparison == "differs" and "`confidence`" in run.findings[0].message, text
 
 
+@pytest.mark.parametrize("is_own_count", [True, False])
+def test_a_ranks_own_training_loss_is_not_set_aside_if_its_divisor_counts_all_ranks(is_own_count):
+    def work(rank):
+        losses = []
+
+        def loss(model, x, y):
+            each = F.cross_entropy(model(x), y, reduction="none")
+            losses.extend(each.sqrt().tolist())
+            return each.mean()
+
+        Job(loss=loss)(rank)
+        print(f"train_loss {sum(losses) / (len(losses) if is_own_count else 96):.4f}")
+
+    run, text = compare(work)
+    assert run.comparison == ("agrees" if is_own_count else "inconclusive"), text
+    assert ("about 1/2 of the value" in text) != is_own_count, text
+
+
 def test_a_ranks_own_loss_is_no_wrong_result_because_it_uses_a_reduced_statistic():
     def loss(model, x, y):
         scores = model(x).softmax(1)

@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, DistributedSampler
 
 PROGRAMS = []
 
@@ -27,6 +28,17 @@ def a_rank_is_slower_than_any_grace_period(rank):
     if rank == 0:
         time.sleep(4)
         dist.barrier()
+
+
+@program
+def each_trial_of_a_search_starts_with_the_same_order(rank):
+    model, data = DDP(nn.Linear(1, 1)), torch.arange(12.0)[:, None]
+    for rate in (0.001, 0.002):
+        optimizer = torch.optim.SGD(model.parameters(), rate)
+        for batch in DataLoader(data, 2, sampler=DistributedSampler(data)):
+            optimizer.zero_grad()
+            model(batch).mean().backward()
+            optimizer.step()
 
 
 @program

@@ -10,6 +10,7 @@ is wrong. Samples that no rank evaluated cannot be made up for, so those are a f
 
 import bisect
 import functools
+import math
 from collections import Counter
 from itertools import chain
 from typing import NamedTuple
@@ -103,11 +104,20 @@ class Evaluations:
         The ranks take a few batches each, so such a check covers more samples than on one process.
         """
         begun = [] if number.output.backwards else self._begun(number)
-        return bool(begun) and self._is_a_trial(begun[-1], self._by_rank[number.rank])
+        return bool(begun) and self._is_a_trial(begun[-1])
 
-    def _is_a_trial(self, evaluation: Evaluation, made: list[Evaluation]) -> bool:
-        later = (one for one in made if one.site == evaluation.site and one.steps)
-        return not evaluation.steps and any(o.sample_count > evaluation.sample_count for o in later)
+    def _is_a_trial(self, evaluation: Evaluation) -> bool:
+        """Two batches may be a rank's whole shard, so it is enough if one process shows it."""
+        if evaluation.steps:
+            return False
+        stack = evaluation.site.stack
+        for made in (*self._by_rank, self._of_reference):
+            # One process may have no DDP wrapper, and then calls its layers from deeper lines.
+            here = [one for one in made if one.site.stack[-len(stack) :] == stack]
+            before = max((one.sample_count for one in here if not one.steps), default=math.inf)
+            if any(one.sample_count > before for one in here):
+                return True
+        return False
 
     def _begun(self, number: Number, made: list[Evaluation] | None = None) -> list[Evaluation]:
         """The last few evaluations that began before this number."""
@@ -125,7 +135,7 @@ class Evaluations:
             parts = [of_a_rank.get(place, []) for of_a_rank in by_rank]
             counts = [sum(one.sample_count for one in part) for part in parts]
             first = next(chain(*parts), None)
-            if first is None or self._is_a_trial(first, self._by_rank[0]):
+            if first is None or self._is_a_trial(first):
                 continue
             wanted, got = _samples(expected), _samples([*chain(*parts)])
             total = sum(one.sample_count for one in expected)
@@ -148,7 +158,7 @@ class Evaluations:
         """Rank 0's first evaluation from each line at which it had only a share of the samples."""
         whole = {one.evaluation.site for one in self.coverages if one.by_rank[0] == one.expected}
         made = self._by_rank[0]
-        firsts = {one.site: one for one in reversed(made) if not self._is_a_trial(one, made)}
+        firsts = {one.site: one for one in reversed(made) if not self._is_a_trial(one)}
         return [one for site, one in firsts.items() if site not in whole]
 
     def missed_samples(self) -> Finding | None:

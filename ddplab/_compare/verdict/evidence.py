@@ -235,12 +235,20 @@ def _trace_the_number(
             "tell whether the result comes from there."
         )
     elif latest and 0 < latest[-1].by_rank[number.rank] < latest[-1].expected:
+        fix = (
+            "all_reduce the sums and the counts, and divide afterwards. For a metric that is no "
+            "mean, such as AUROC, gather the scores and the labels instead."
+        )
+        if not all(latest[-1].by_rank):  # A collective at that place would hang.
+            fix = (
+                "not every rank evaluates, so give this rank all the samples. For example, use no "
+                "`DistributedSampler` for the evaluation."
+            )
         found.add(
             f"It is rank {number.rank}'s own value. That rank evaluated "
             f"{latest[-1].by_rank[number.rank]:,} of the {latest[-1].expected:,} samples, and "
             "called no reduction or gather between the evaluation and this line.",
-            "all_reduce the sums and the counts, and divide afterwards. For a metric that is no "
-            "mean, such as AUROC, gather the scores and the labels instead.",
+            fix,
         )
     elif not number.output.reductions:
         found.add(f"Rank {number.rank} called no reduction or gather before this line.")

@@ -24,6 +24,7 @@ import re
 import shlex
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from statistics import median
 
 import numpy as np
 
@@ -88,6 +89,7 @@ class ResultCheck:
             key=lambda number: (number.rank > 0, number.is_words, number.output.steps)
         )
         self._progress = self._statements_about_progress()
+        self._shares_of_a_total = self._find_shares_of_a_total()
         self._writers_of_shards = self._find_writers_of_shards()
         steps = pair.distributed.rank0.step_calls
         self._during_training = {key.statement for _, key in self._numbers if key.steps < steps}
@@ -255,6 +257,8 @@ class ResultCheck:
     def _why_training_may_differ(self, number: Number, other: Number | None) -> str:
         pair, (own, others) = self._pair, self._training_probes(number)
         reason = "they come from one rank's own training batches"
+        if number.series in self._shares_of_a_total and not pair.has_trained_differently:
+            return ""
         if not pair.pins_weights:  # We cannot probe the training, so we go by the number's place.
             is_local = number.output.backwards and not self._may_be_global(number)
             return reason if is_local and number.text else ""
@@ -291,6 +295,22 @@ class ResultCheck:
             for numbers, is_reference in ((self._numbers, False), (self._references, True))
             for number in numbers.values()
             if self._evaluations.were_under_way_at(number, is_reference=is_reference)
+        }
+
+    def _find_shares_of_a_total(self) -> set[object]:
+        """The series whose values on N ranks are all about 1/N of those on one process.
+
+        A rank's own mean loss is sometimes above the mean of all ranks, and sometimes below. If it
+        is always about half on two ranks, one rank's sum may have been divided by a global count.
+        """
+        ratios: dict[object, list[float]] = defaultdict(list)
+        for number, other in self._counterparts.items():
+            if not (number.rank or number.is_whole or number.is_words) and other.scalar:
+                ratios[number.series].append(self._pair.world_size * number.scalar / other.scalar)
+        return {
+            series
+            for series, some in ratios.items()
+            if 0.7 < median(some) < 1.3 and all(0.4 < ratio < 1.6 for ratio in some)
         }
 
     def _find_writers_of_shards(self) -> set[Writer | None]:
@@ -409,6 +429,11 @@ class ResultCheck:
         has_no_model = not any(record.forwards for record in pair.all_records)
         if (is_reduced and not self._are_losses_mixed) or (has_no_model and not number.is_whole):
             return ""
+        if number.series in self._shares_of_a_total:
+            return (
+                f"Each time, that is about 1/{pair.world_size} of the value on one process, as it "
+                "would be if one rank's sum were divided by a count over all ranks."
+            )
         return "ddplab cannot tell whether that number is a result."
 
     def _is_off_by_one_digit(self, number: Number, other: Number) -> bool:

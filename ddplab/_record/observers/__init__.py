@@ -72,6 +72,9 @@ class Observer:
     def on_end(self, what: Activity) -> None:
         """The activity that `on_start` announced has ended."""
 
+    def on_optimizer(self, optimizer: Any) -> None:
+        """An optimizer is about to be created."""
+
     def on_before_step(self, optimizer: Any) -> None:
         """`optimizer.step()` begins. A step inside another optimizer's step does not count."""
 

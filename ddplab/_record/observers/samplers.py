@@ -45,7 +45,7 @@ class Samplers(Observer):
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._begun: dict[object, _PassStart] = {}
-        self._passes = self._models = self._steps = self._no_grads = self._backwards = 0
+        self._passes = self._restarts = self._steps = self._no_grads = self._backwards = 0
         self._padded_length = 0  # the true length of the last dataset evaluated with padding
         self._sums_left = 0
         self._subsets: weakref.WeakKeyDictionary[Any, Stack] = weakref.WeakKeyDictionary()
@@ -55,7 +55,10 @@ class Samplers(Observer):
         self._passes = self._steps = self._sums_left = 0
 
     def on_model(self, model: Any, group: str) -> None:
-        self._models += 1
+        self._restarts += 1
+
+    def on_optimizer(self, optimizer: Any) -> None:
+        self._restarts += 1  # Each trial of a search may begin with the same order of samples.
 
     def on_step(self, optimizer: Any) -> None:
         self._steps += 1
@@ -83,7 +86,7 @@ class Samplers(Observer):
                 calls=self._recorder.calls,
                 steps=self._steps,
                 stack=site.stack,
-                sampler=f"{length}/{sampler.seed}/{self._models}",
+                sampler=f"{length}/{sampler.seed}/{self._restarts}",
                 length=length,
                 epoch=int(sampler.epoch),
                 order=checksums.of_text(indices[:1000]) if sampler.shuffle else None,
