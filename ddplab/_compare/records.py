@@ -183,6 +183,11 @@ class ModelInputs:
     # If BatchNorm normalised with the statistics of this batch, it first did so here.
     batchnorm_stack: Stack | None = None
 
+    @property
+    def identity(self) -> tuple[int, bytes]:
+        """This is equal on two ranks that got the same batch."""
+        return self.hash_sum, self.samples.tobytes()
+
 
 @dataclass
 class Randomness:

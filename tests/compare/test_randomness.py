@@ -190,6 +190,21 @@ def test_ranks_that_all_restore_one_random_state_later_are_not_said_to_agree(cha
     assert run.comparison == "inconclusive" and "drew the same random numbers" in text, text
 
 
+def test_equal_augmentation_is_noticed_if_the_models_first_input_is_the_same_on_all_ranks():
+    class Masked(nn.Linear):
+        def forward(self, mask, x):
+            return super().forward(mask * x)
+
+    job = Job(
+        model=lambda: Masked(6, 3),
+        loader=lambda: sharded(Augmented(noise_from("Generator", 0))),
+        loss=lambda model, x, y: F.cross_entropy(model(torch.ones_like(x), x), y),
+        evaluate=lambda model: 0.0,
+    )
+    run, text = compare(job)
+    assert run.comparison == "inconclusive" and "drew the same random numbers" in text, text
+
+
 @pytest.mark.slow
 def test_random_samples_from_an_unknown_source_are_not_said_to_agree():
     calls = itertools.count()

@@ -234,6 +234,19 @@ def skip_a_step_on_rank_zero(rank):
             optimizer.step()
 
 
+def load_between_uneven_epochs(rank):
+    model = DDP(nn.Linear(4, 2))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for epoch in range(3):
+        with model.join():
+            for _ in range(2 + rank):
+                optimizer.zero_grad()
+                model(torch.randn(2, 4)).sum().backward()
+                optimizer.step()
+        if epoch == 0:
+            load_on_rank_zero(rank, model, optimizer)
+
+
 def sync_only_the_first(model, number):
     return model.no_sync() if number else contextlib.nullcontext()
 
@@ -246,6 +259,10 @@ DIVERGING = {
     "the optimizer's state": (
         lambda rank: train(rank, reset_momentum_on_rank_zero),
         *("differed in the optimizer's state.", "momentum", "optimizer.state.clear()"),
+    ),
+    "a load, where join() allows uneven steps": (
+        load_between_uneven_epochs,
+        *("differed in the weights.", "something other than the optimizer", ""),
     ),
     "a skipped step": (
         skip_a_step_on_rank_zero,

@@ -131,7 +131,7 @@ def _add_up(distributed: list[ModelInputs], reference: ModelInputs) -> bool:
 
 def _distinct_inputs(inputs: list[ModelInputs]) -> list[ModelInputs]:
     """Remove duplicates, since under tensor parallelism several ranks get the same batch."""
-    return list({(one.hash_sum, one.samples.tobytes()): one for one in inputs}.values())
+    return list({one.identity: one for one in inputs}.values())
 
 
 def _sample_count(inputs: Iterable[ModelInputs]) -> int:

@@ -51,6 +51,10 @@ def gradient(pair: RunPair, step: StepRecord, difference: StepDifference, point:
         why += " So on the ranks, the autograd graph is cut between those parameters and the loss."
     else:
         message = f"{start} {_describe_gap(difference, point)}{place}."
+        why += (
+            " Only the weights that the optimizer trains were checked, so a frozen copy of a model "
+            "may still differ."
+        )
     evidence += _losses(pair, step)
     finding = _finding(pair, "gradient", step.number, message, why, fix, step.backward_stack)
     return replace(finding, evidence=evidence)

@@ -129,10 +129,11 @@ def _users_of_equal_generators(pair: RunPair) -> list[Stack]:
     hidden |= {()} if pair.has_trained_differently else set()
     # If one process made the very same draw for a global batch, the ranks are meant to share it.
     for_all = reference.generator_uses if pair.alignment.micro_batches == 1 else set()
-    data: dict[tuple[Stack, int], set[int]] = {}
+    data: dict[tuple[Stack, int], set[object]] = {}
     for rank, record in enumerate(pair.distributed.records):
         # Under tensor parallelism, several ranks have the same samples, and need the same numbers.
-        own_data = (record.steps and record.steps[0].inputs.hash_sum) or rank
+        inputs = record.steps[0].inputs if record.steps else None
+        own_data = inputs.identity if inputs and inputs.element_count else rank
         for use in record.generator_uses - for_all:
             if use.loader in hidden and not (use.is_default and record.was_given_one_seed):
                 data.setdefault((use.loader, use.before), set()).add(own_data)

@@ -130,7 +130,9 @@ def _finding(trace: Trace, steps: dict[int, Step], last_equal: dict[int, Step]) 
         sites.place([r], step.stack, "has different weights" if r in odd else "stepped")
     within = {r: iteration_of(step, every[r]) for r, step in steps.items()}
     follows_a_check = equal_at >= number - 1 or first.number == 1
-    skipped = _skipped_steps(steps, last_equal)
+    # Under `join()`, the ranks are meant to take different numbers of steps.
+    has_joined = any(call.origin == "join" for call in trace.calls)
+    skipped = None if has_joined else _skipped_steps(steps, last_equal)
     why, fix = skipped or _reason(trace, steps, within, names, follows_a_check)
     loads = words.group_by(steps, lambda r: steps[r].before.loaded_at)
     for stack, ranks in loads.items():
