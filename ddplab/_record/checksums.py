@@ -5,10 +5,13 @@ model have diverged. To stay cheap, a checksum reads only a few thousand element
 Where a function takes `start`, pass an earlier checksum to get one checksum of both values.
 """
 
+import random
 import zlib
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
+import numpy as np
 import torch
 from torch.distributions import Distribution
 
@@ -77,6 +80,21 @@ def of_text(value: object, start: int = 0) -> int:
 def of_settings(optimizer: torch.optim.Optimizer) -> int:
     """A checksum of the optimizer's hyperparameters, such as the learning rate."""
     return of_text([{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups])
+
+
+def of_generator(generator: Any) -> int:
+    """A checksum of the state of a random generator of Python, NumPy or torch."""
+    if isinstance(generator, random.Random):
+        return hash(random.Random.getstate(generator)[1])
+    if isinstance(generator, torch.Generator):
+        with private.get(private.WITHOUT_MODES)():
+            return zlib.crc32(generator.get_state().numpy().tobytes())
+    is_legacy = isinstance(generator, np.random.RandomState)
+    state = generator.get_state(legacy=False) if is_legacy else generator.bit_generator.state
+    parts = [*state["state"].values(), state.get("has_uint32", 0), state.get("buffer_pos", 0)]
+    return hash(
+        tuple(zlib.crc32(p.tobytes()) if isinstance(p, np.ndarray) else int(p) for p in parts)
+    )
 
 
 def of_rows(batch: object, most: int | None = None) -> list[int]:

@@ -205,6 +205,19 @@ def test_equal_augmentation_is_noticed_if_the_models_first_input_is_the_same_on_
     assert run.comparison == "inconclusive" and "drew the same random numbers" in text, text
 
 
+def test_a_generator_that_is_still_being_constructed_does_not_break_the_job():
+    """A DataLoader may fork its worker while another thread is inside a generator's constructor."""
+    unfinished = []
+
+    def loader():
+        kinds = random.Random, np.random.Generator, np.random.RandomState
+        unfinished.extend(kind.__new__(kind) for kind in kinds)
+        return augmented(lambda: random.random(), num_workers=1)()
+
+    run, text = compare(Job(loader=loader))
+    assert run.comparison == "agrees", text
+
+
 @pytest.mark.slow
 def test_random_samples_from_an_unknown_source_are_not_said_to_agree():
     calls = itertools.count()

@@ -1,15 +1,14 @@
 """The state that all the hooks in one process share, and a guard against errors in those hooks."""
 
 import contextlib
-import random
 import threading
 import zlib
 from collections.abc import Iterator
 
-import numpy as np
 import torch
 
 from ddplab._compare.records import RankRecord, RunConfig
+from ddplab._record import checksums, private
 from ddplab._record.recorder import Recorder
 from ddplab._trace.events import Stack
 
@@ -47,7 +46,8 @@ def random_states() -> dict[str, int]:
     states = [torch.get_rng_state()]
     if torch.cuda.is_initialized():
         states.append(torch.cuda.get_rng_state())
-    of_torch = zlib.crc32(b"".join(state.numpy().tobytes() for state in states))
-    _, keys, position, *_ = np.random.get_state()
-    of_numpy = zlib.crc32(np.asarray(keys).tobytes(), int(position))
-    return {"torch": of_torch, "numpy": of_numpy, "random": hash(random.getstate()[1])}
+    return {
+        "torch": zlib.crc32(b"".join(state.numpy().tobytes() for state in states)),
+        "numpy": checksums.of_generator(private.get(private.NUMPY_GENERATOR)),
+        "random": checksums.of_generator(private.get(private.PYTHON_GENERATOR)),
+    }

@@ -14,7 +14,6 @@ import contextlib
 import gc
 import pickle
 import random
-import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import compress, filterfalse
@@ -25,7 +24,7 @@ import numpy as np
 import torch
 
 from ddplab._compare.records import GeneratorUse
-from ddplab._record import private
+from ddplab._record import checksums, private
 from ddplab._record.patching import patch
 from ddplab._trace.events import Stack
 
@@ -49,13 +48,15 @@ class Generators:
         self._defaults = set(map(id, defaults))
         kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, _KINDS)}
         found = {id(one): one for one in [*defaults, *_of_types(objects, kinds)]}
-        self._seen = {key: (one, _state(one)) for key, one in found.items() if _has_state(one)}
+        self._seen = {
+            key: (one, checksums.of_generator(one)) for key, one in found.items() if _has_state(one)
+        }
 
     def used(self, loader: Stack = ()) -> set[GeneratorUse]:
         """The generators whose states have changed since the last look."""
         uses = set()
         for key, (generator, before) in self._seen.items():
-            if (after := _state(generator)) != before:
+            if (after := checksums.of_generator(generator)) != before:
                 self._seen[key] = generator, after
                 uses.add(GeneratorUse(before, after, key in self._defaults, loader))
         return uses
@@ -68,23 +69,13 @@ def _of_types(objects: list[Any], types: set[type]) -> Iterator[Any]:
 
 def _has_state(generator: Any) -> bool:
     """SystemRandom has no state, and a DataLoader's worker cannot read a state on a GPU."""
-    is_on_a_gpu = isinstance(generator, _TORCH) and generator.device.type != "cpu"
-    return not (is_on_a_gpu or isinstance(generator, random.SystemRandom))
-
-
-def _state(generator: Any) -> int:
-    """A checksum that is the same in every process in which the generator has this state."""
-    if isinstance(generator, random.Random):
-        return hash(random.Random.getstate(generator)[1])
     if isinstance(generator, _TORCH):
-        with private.get(private.WITHOUT_MODES)():
-            return zlib.crc32(generator.get_state().numpy().tobytes())
-    is_legacy = isinstance(generator, np.random.RandomState)
-    state = generator.get_state(legacy=False) if is_legacy else generator.bit_generator.state
-    parts = [*state["state"].values(), state.get("has_uint32", 0), state.get("buffer_pos", 0)]
-    return hash(
-        tuple(zlib.crc32(p.tobytes()) if isinstance(p, np.ndarray) else int(p) for p in parts)
-    )
+        return generator.device.type == "cpu"
+    try:
+        checksums.of_generator(generator)
+    except AttributeError:  # Another thread is in its constructor, or was when this process forked.
+        return False
+    return not isinstance(generator, random.SystemRandom)
 
 
 @dataclass
@@ -114,7 +105,7 @@ class FetchWatcher:
         new_states: set[int] = set()
 
         def created(*args: Any, **kwargs: Any) -> Any:  # Some datasets make one for each sample.
-            new_states.add(_state(generator := create(*args, **kwargs)))
+            new_states.add(checksums.of_generator(generator := create(*args, **kwargs)))
             return generator
 
         np.random.default_rng = created

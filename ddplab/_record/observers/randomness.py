@@ -8,11 +8,9 @@ records the states with which it began, if loading its first batch changed them.
 """
 
 import os
-import random
 import zlib
 from typing import Any
 
-import numpy as np
 import torch
 
 from ddplab._record import checksums, private
@@ -60,11 +58,11 @@ class Randomness(Observer):
 
 
 def _states() -> dict[str, int]:
-    with private.get(private.WITHOUT_MODES)():
-        found = {"torch": zlib.crc32(torch.default_generator.get_state().numpy().tobytes())}
-    _, key, position, *_ = np.random.get_state()
-    found["NumPy"] = zlib.crc32(np.asarray(key).tobytes(), int(position))
-    found["Python"] = hash(random.getstate()[1]) & 0xFFFFFFFF
+    found = {
+        "torch": checksums.of_generator(torch.default_generator),
+        "NumPy": checksums.of_generator(private.get(private.NUMPY_GENERATOR)),
+        "Python": checksums.of_generator(private.get(private.PYTHON_GENERATOR)),
+    }
     if torch.cuda.is_initialized() and torch.cuda.default_generators:
         found["CUDA"] = zlib.crc32(torch.cuda.get_rng_state().numpy().tobytes())
     return found
