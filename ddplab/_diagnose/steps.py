@@ -6,6 +6,7 @@ training. The functions here group those facts, so that a report can say "at ste
 """
 
 import bisect
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -86,6 +87,19 @@ def aligned_steps(trace: Trace) -> list[AlignedSteps]:
             when = bisect.bisect_left(sequence, step.calls), step.place
             models.setdefault((step.group, step.model), {}).setdefault(when, {})[rank] = step
     return [[m[when] for when in sorted(m) if len(m[when]) > 1] for m in models.values()]
+
+
+def steps_between(trace: Trace, rank: int, after: Step | None, last: Step) -> Counter[int]:
+    """When `last`'s optimizer stepped, after the step `after` and up to `last` itself.
+
+    The clock is the number of gradient all_reduces since `after`, which is the same on all ranks.
+    """
+    state = trace.ranks[rank]
+    every = [pair for pair in zip(state.did, state.did_after, strict=True) if pair[0] >= _STEP]
+    taken = every[after.steps if after else 0 : last.steps]
+    calls = ((i, trace.call(rank, i)) for i in range(after.calls if after else 0, last.calls))
+    averaged = [i for i, call in calls if call.is_in_backward and call.group == last.group]
+    return Counter(bisect.bisect_left(averaged, at) for did, at in taken if did == taken[-1][0])
 
 
 class SamplerLoop(NamedTuple):

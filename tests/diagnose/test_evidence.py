@@ -224,13 +224,13 @@ def reset_momentum_on_rank_zero(rank, model, optimizer):
         optimizer.state.clear()
 
 
-def skip_a_step_on_rank_zero(rank):
+def skip_steps(rank, *skipped):
     model = DDP(nn.Linear(4, 2))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for step in range(4):
         optimizer.zero_grad()
         model(torch.randn(2, 4)).sum().backward()
-        if (rank, step) != (0, 1):
+        if (rank, step) not in skipped:
             optimizer.step()
 
 
@@ -265,8 +265,12 @@ DIVERGING = {
         *("differed in the weights.", "something other than the optimizer", ""),
     ),
     "a skipped step": (
-        skip_a_step_on_rank_zero,
-        *("differed in the weights.", "rank 1 has taken 2 optimizer steps, but rank 0 only 1", ""),
+        lambda rank: skip_steps(rank, (0, 1)),
+        *("differed in the weights.", "rank 0 has skipped 1 optimizer step that rank 1 took", ""),
+    ),
+    "each rank skips another step": (
+        lambda rank: skip_steps(rank, (0, 0), (1, 1)),
+        *("differed in the weights.", "has skipped 1 optimizer step", ""),
     ),
     "an edited gradient": (
         lambda rank: train(rank, before_step=lambda r, m: m.module.bias.grad.add_(r)),
@@ -288,6 +292,11 @@ def test_diverged_replicas_come_with_what_differed_first(program, fact, why, lin
     (finding,) = ddplab.launch(program).findings
     said = " ".join(finding.evidence)
     assert fact in said and why in finding.why and line in said, finding
+
+
+def test_a_step_that_one_of_three_ranks_skips_is_named_as_the_cause():
+    (finding,) = ddplab.launch(lambda rank: skip_steps(rank, (0, 0)), 3).findings
+    assert "rank 0 has skipped 1 optimizer step" in finding.why, finding
 
 
 # Equal random numbers

@@ -28,6 +28,7 @@ from ddplab._diagnose.steps import (
     iteration_of,
     iterations,
     sampler_loops,
+    steps_between,
 )
 from ddplab._trace import words
 from ddplab._trace.events import Call, Model, Rechecked, Step, Unwrapped
@@ -39,8 +40,10 @@ def replicas_diverged(evidence: Evidence) -> TimedFindings:
     trace = evidence.trace
     for aligned in aligned_steps(trace):
         if (index := _first_lasting_difference(trace, aligned)) is not None:
-            steps, before = aligned[index], aligned[index - 1]
-            last_equal = before if index and _are_equal(before) else {}
+            steps = aligned[index]
+            # A step that some of these ranks skipped says nothing about those ranks' weights.
+            before = next((s for s in reversed(aligned[:index]) if s.keys() >= steps.keys()), {})
+            last_equal = before if before and _are_equal(before) else {}
             yield min(step.time for step in steps.values()), _finding(trace, steps, last_equal)
     yield from _find_without_ddp(trace, "replicas-diverged")
 
@@ -132,7 +135,7 @@ def _finding(trace: Trace, steps: dict[int, Step], last_equal: dict[int, Step]) 
     follows_a_check = equal_at >= number - 1 or first.number == 1
     # Under `join()`, the ranks are meant to take different numbers of steps.
     has_joined = any(call.origin == "join" for call in trace.calls)
-    skipped = None if has_joined else _skipped_steps(steps, last_equal)
+    skipped = None if has_joined else _skipped_steps(trace, steps, last_equal)
     why, fix = skipped or _reason(trace, steps, within, names, follows_a_check)
     loads = words.group_by(steps, lambda r: steps[r].before.loaded_at)
     for stack, ranks in loads.items():
@@ -183,17 +186,18 @@ def _one_sided_lines(trace: Trace, steps: dict[int, Step]) -> list[str]:
     return observations.one_sided_lines(trace, observations.by_relevance(trace, points, ()))
 
 
-def _skipped_steps(steps: dict[int, Step], last_equal: dict[int, Step]) -> tuple[str, str] | None:
+def _skipped_steps(
+    trace: Trace, steps: dict[int, Step], last_equal: dict[int, Step]
+) -> tuple[str, str] | None:
     """The `why` and `fix` if some rank has missed a step since the weights were last equal."""
-    taken = {
-        r: s.number - (last_equal[r].number if r in last_equal else 0) for r, s in steps.items()
-    }
-    fewest, most = (choose(taken, key=taken.__getitem__) for choose in (min, max))
-    if taken[fewest] == taken[most] or not _differs(steps, "weights"):
+    taken = {r: steps_between(trace, r, last_equal.get(r), step) for r, step in steps.items()}
+    missed = {(a, b): (taken[a] - taken[b]).total() for a, b in itertools.permutations(taken, 2)}
+    took, skipped = max(missed, key=missed.__getitem__)
+    if not missed[took, skipped] or not _differs(steps, "weights"):
         return None
     return (
-        f"Since the weights were last equal, rank {most} has taken "
-        f"{words.plural(taken[most], 'optimizer step')}, but rank {fewest} only {taken[fewest]}.",
+        f"Since the weights were last equal, rank {skipped} has skipped "
+        f"{words.plural(missed[took, skipped], 'optimizer step')} that rank {took} took.",
         "take or skip each step on all ranks together. If a rank's own loss decides that, "
         "all_reduce the loss first.",
     )
