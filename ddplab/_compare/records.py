@@ -386,7 +386,9 @@ class RankRecord:
     forwards: int = 0
     # For each place that calls a model, this holds the values that its last layer's `training` had.
     modes: dict[ForwardSite, set[bool]] = field(default_factory=dict)
-    has_dropout: bool = False  # The job asked for dropout, and ddplab switched it off.
+    # A checksum of torch's random state when the job first asked for dropout, which ddplab switched
+    # off. None if the job has no dropout.
+    dropout_state: int | None = None
 
     # Results
     outputs: list[Output] = field(default_factory=list)

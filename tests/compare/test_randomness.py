@@ -264,6 +264,17 @@ def test_switching_dropout_off_does_not_hide_a_rank_in_the_wrong_mode(change):
     )  # Without dropout, the mode is harmless.
 
 
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_switching_dropout_off_does_not_hide_equal_masks(is_shared):
+    def model():
+        built = network(nn.Dropout(0.3))
+        torch.manual_seed(0 if is_shared else dist.get_rank())
+        return built
+
+    run, text = compare(Job(model=model))
+    assert run.comparison == "agrees" and ("the same masks" in text) == is_shared, text
+
+
 def weighted_by_own_count(model, x, y):
     losses = F.cross_entropy(model(x + torch.randn_like(x)), y, reduction="none")
     return (losses * (y > 0)).sum() / (y > 0).sum().clamp(1)

@@ -61,7 +61,7 @@ def conclude(pair: RunPair, finding: Finding | None, why_inconclusive: str = "")
     comparison = Comparison(verdict, reason, points, pair.thresholds.lasting_gap)
     is_unseeded = not any(record.is_seeded for record in pair.distributed.records)
     may_need_one_seed = verdict != "agrees" and is_unseeded and samples.may_have_other_data(pair)
-    notes = [*_adjustment_notes(pair, is_unseeded), *pair.notes]
+    notes = [*_adjustment_notes(pair, is_unseeded), *randomness.dropout_notes(pair), *pair.notes]
     if finding and why_inconclusive:
         notes.append(f"the training could not be compared in full: {why_inconclusive}")
     return Conclusion(comparison, finding, _what_was_compared(pair), notes, may_need_one_seed)
@@ -106,7 +106,7 @@ def _unchecked_samples(pair: RunPair) -> str:
 
 def _other_mode(pair: RunPair) -> str:
     """Switching dropout off is fair only if both runs would have used it in the same places."""
-    if not any(record.has_dropout for record in pair.all_records):
+    if all(record.dropout_state is None for record in pair.all_records):
         return ""
     for rank, record in enumerate(pair.distributed.records):
         for site, modes in record.modes.items():

@@ -99,6 +99,25 @@ def repeated_draws(pair: RunPair) -> str:
     )
 
 
+def dropout_notes(pair: RunPair) -> list[str]:
+    """Tell the user if the ranks would draw equal dropout masks, which switching it off hides.
+
+    That is only a note, since most jobs give every rank one seed, and train well in spite of it.
+    """
+    data: dict[int, set[object]] = {}
+    for rank, record in enumerate(pair.distributed.records):
+        if record.dropout_state is not None and not record.was_given_one_seed:
+            data.setdefault(record.dropout_state, set()).add(_own_data(rank, record))
+    if all(len(found) == 1 for found in data.values()):
+        return []
+    return [
+        "the ranks have the same random state when dropout begins. With dropout on, they would "
+        "start with the same masks for different samples, which one process would not do. That is "
+        "often harmless. To avoid it, give each rank its own seed once the model and the data are "
+        "set up."
+    ]
+
+
 def unseen_generator(pair: RunPair) -> str:
     """If a loader's samples are random and we saw no generator, the ranks may share its seed."""
     reference = pair.reference.rank0
@@ -131,13 +150,16 @@ def _users_of_equal_generators(pair: RunPair) -> list[Stack]:
     for_all = reference.generator_uses if pair.alignment.micro_batches == 1 else set()
     data: dict[tuple[Stack, int], set[object]] = {}
     for rank, record in enumerate(pair.distributed.records):
-        # Under tensor parallelism, several ranks have the same samples, and need the same numbers.
-        inputs = record.steps[0].inputs if record.steps else None
-        own_data = inputs.identity if inputs and inputs.element_count else rank
         for use in record.generator_uses - for_all:
             if use.loader in hidden and not (use.is_default and record.was_given_one_seed):
-                data.setdefault((use.loader, use.before), set()).add(own_data)
+                data.setdefault((use.loader, use.before), set()).add(_own_data(rank, record))
     return sorted({loader for (loader, _), found in data.items() if len(found) > 1}, key=str)
+
+
+def _own_data(rank: int, record: RankRecord) -> object:
+    """Equal for ranks with the same samples, which need equal numbers under tensor parallelism."""
+    inputs = record.steps[0].inputs if record.steps else None
+    return inputs.identity if inputs and inputs.element_count else rank
 
 
 def _sources_not_replayed(pair: RunPair, index: int) -> tuple[set[Stack], set[Stack]]:
