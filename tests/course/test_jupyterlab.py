@@ -222,6 +222,7 @@ def test_a_hanging_cell_is_interrupted_and_the_next_one_runs(page, lab, home):
     expect(page.locator(".jp-OutputArea", has_text="KeyboardInterrupt")).to_contain_text(
         "Interrupted: rank 0 took the branch on line 2 and called barrier"
     )
+    wait_for_the_kernel(page)  # The kernel drops any cell that is queued behind an error.
     command(page, "notebook:run-cell-and-select-next")
     expect(page.locator(".ddplab-run").last).to_contain_text(
         re.compile("OK: 2 ranks.*<u>alive", re.S)
