@@ -386,9 +386,8 @@ class RankRecord:
     forwards: int = 0
     # For each place that calls a model, this holds the values that its last layer's `training` had.
     modes: dict[ForwardSite, set[bool]] = field(default_factory=dict)
-    # A checksum of torch's random state when the job first asked for dropout, which ddplab switched
-    # off. None if the job has no dropout.
-    dropout_state: int | None = None
+    has_dropout: bool = False  # The job asked for dropout, and ddplab switched it off.
+    first_random_state: int | None = None  # a checksum of torch's generator at the first step
 
     # Results
     outputs: list[Output] = field(default_factory=list)

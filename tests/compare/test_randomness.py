@@ -275,6 +275,15 @@ def test_switching_dropout_off_does_not_hide_equal_masks(is_shared):
     assert run.comparison == "agrees" and ("the same masks" in text) == is_shared, text
 
 
+def test_dropout_inside_a_function_transform_does_not_break_the_job():
+    def loss(model, x, y):
+        change = torch.func.grad(lambda x: F.dropout(x, 0.3).square().sum())(x)
+        return F.cross_entropy(model(x + 0.1 * change), y)
+
+    run, text = compare(Job(loss=loss))
+    assert run.comparison == "agrees", text
+
+
 def weighted_by_own_count(model, x, y):
     losses = F.cross_entropy(model(x + torch.randn_like(x)), y, reduction="none")
     return (losses * (y > 0)).sum() / (y > 0).sum().clamp(1)

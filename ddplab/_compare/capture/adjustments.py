@@ -58,8 +58,8 @@ def _switch_dropout_off(context: Context, optimizers: OptimizerHooks) -> None:
     """
 
     def is_off(probability: float) -> bool:
-        if probability and optimizers.has_optimizer and context.record.dropout_state is None:
-            context.record.dropout_state = random_states()["torch"]
+        if probability and optimizers.has_optimizer:
+            context.record.has_dropout = True
             context.record.note_adjustment("switched dropout off")
         return optimizers.has_optimizer
 

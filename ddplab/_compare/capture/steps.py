@@ -123,6 +123,8 @@ class OptimizerHooks:
             squares = [self._backward_squares.get(id(parameter), 0.0) for parameter in parameters]
             self._tape_user.before_update(optimizer, parameters, squares)
             self._random_state = random_states()
+            if self._context.record.first_random_state is None:
+                self._context.record.first_random_state = self._random_state["torch"]
 
     def _after_step(self, optimizer: Any, *_: Any) -> None:
         computations = self._gradient_computations

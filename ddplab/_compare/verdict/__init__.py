@@ -106,7 +106,7 @@ def _unchecked_samples(pair: RunPair) -> str:
 
 def _other_mode(pair: RunPair) -> str:
     """Switching dropout off is fair only if both runs would have used it in the same places."""
-    if all(record.dropout_state is None for record in pair.all_records):
+    if not any(record.has_dropout for record in pair.all_records):
         return ""
     for rank, record in enumerate(pair.distributed.records):
         for site, modes in record.modes.items():

@@ -106,12 +106,13 @@ def dropout_notes(pair: RunPair) -> list[str]:
     """
     data: dict[int, set[object]] = {}
     for rank, record in enumerate(pair.distributed.records):
-        if record.dropout_state is not None and not record.was_given_one_seed:
-            data.setdefault(record.dropout_state, set()).add(_own_data(rank, record))
+        state = record.first_random_state
+        if record.has_dropout and state is not None and not record.was_given_one_seed:
+            data.setdefault(state, set()).add(_own_data(rank, record))
     if all(len(found) == 1 for found in data.values()):
         return []
     return [
-        "the ranks have the same random state when dropout begins. With dropout on, they would "
+        "the ranks have the same random state at the first step. With dropout on, they would "
         "start with the same masks for different samples, which one process would not do. That is "
         "often harmless. To avoid it, give each rank its own seed once the model and the data are "
         "set up."
