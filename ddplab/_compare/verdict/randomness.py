@@ -112,10 +112,9 @@ def dropout_notes(pair: RunPair) -> list[str]:
     if all(len(found) == 1 for found in data.values()):
         return []
     return [
-        "the ranks have the same random state at the first step. With dropout on, they would "
-        "start with the same masks for different samples, which one process would not do. That is "
-        "often harmless. To avoid it, give each rank its own seed once the model and the data are "
-        "set up."
+        "the ranks have the same random state at the first step. With dropout on, they may "
+        "therefore use the same masks for different samples. That is often harmless. To avoid it, "
+        "give each rank its own seed once the model and the data are set up."
     ]
 
 
